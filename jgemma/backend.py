@@ -1,0 +1,76 @@
+"""Which kernels run on this machine, and why."""
+
+import dataclasses
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+Result = TypeVar("Result")
+
+# KiB that one block may use, by compute capability (CUDA Programming Guide, "Compute
+# Capabilities"). Cards that are not listed get the least of any since Ampere.
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227}
+_LEAST_SHARED_KIB = 99
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """What a kernel needs to know about an NVIDIA card to choose its blocks."""
+
+    capability: int
+    cores: int = 132
+
+    @property
+    def shared_memory(self) -> int:
+        return _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) * 1024
+
+
+@functools.cache
+def gpu() -> Gpu | None:
+    """The NVIDIA card that JAX drives, if there is one."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
+
+
+@functools.cache
+def triton_obstacle() -> str | None:
+    """Why the Triton kernels cannot run here and how to fix that, or None if they can."""
+    card = gpu()
+    if card is None:
+        return "they need an NVIDIA GPU"
+    if card.capability < 80:
+        return "they need compute capability 8.0 or later (A100, L4, RTX 30 series and newer)"
+    if sys.version_info < (3, 12):
+        return "they need Python 3.12 or later; install jgemma's `gpu` extra under that"
+    try:
+        importlib.import_module("jax_triton")
+    except ImportError as error:
+        return f'jax-triton does not import ({error}); in the clone, run pip install ".[gpu]"'
+    return None
+
+
+def choose(*args: Any, triton: Callable[..., Result] | None, xla: Callable[..., Result]) -> Result:
+    """Call `triton` when lowering for CUDA, and `xla` otherwise.
+
+    Pass `triton=None` for shapes or types that the kernel does not take. `triton` is called only
+    where Triton is installed, so it may import its kernel.
+    """
+    if triton is None or triton_obstacle():
+        return xla(*args)
+    return jax.lax.platform_dependent(*args, cuda=triton, default=xla)
+
+
+def describe() -> str:
+    """The device and its kernels, in a line for the user."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return f"{device.device_kind}, XLA kernels"
+    if obstacle := triton_obstacle():
+        return f"{device.device_kind}, XLA kernels. The Triton kernels are faster, but {obstacle}"
+    return f"{device.device_kind}, Triton kernels"

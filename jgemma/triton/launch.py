@@ -1,0 +1,40 @@
+"""The one door from JAX to a Triton kernel."""
+
+from typing import Any
+
+import jax_triton
+
+from jgemma import backend
+
+
+def card() -> backend.Gpu:
+    """The card that kernels are built for."""
+    found = backend.gpu()
+    assert found is not None, "backend.choose calls Triton only on an NVIDIA GPU"
+    return found
+
+
+def launch(
+    kernel: Any,
+    *operands: Any,
+    outputs: Any,
+    grid: tuple[int, ...],
+    warps: int = 4,
+    stages: int = 3,
+    **constants: Any,
+) -> Any:
+    """Run `kernel(*operands, *outputs, **constants)`; `outputs` is a tree of shapes and types."""
+    return _call(
+        *operands,
+        kernel=kernel,
+        out_type=outputs,
+        grid=grid,
+        name=kernel.fn.__name__,
+        num_warps=warps,
+        num_stages=stages,
+        compute_capability=card().capability,
+        **constants,
+    )
+
+
+_call = jax_triton.triton_call
