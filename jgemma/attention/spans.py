@@ -1,0 +1,42 @@
+"""The one mask. Causal order, windows, packing and padding only move a span's two ends."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jgemma.errors import JGemmaError
+
+
+class Spans(NamedTuple):
+    """Query `t` sees the keys at positions `[start[t], end[t])`."""
+
+    start: Int[Array, "B T"]
+    end: Int[Array, "B T"]
+
+
+def causal_spans(positions: Int[Array, "B T"], *, window: int | None = None) -> Spans:
+    """Queries at absolute `positions` see the last `window` keys, their own included.
+
+    A negative position sees nothing.
+    """
+    end = jnp.maximum(jnp.asarray(positions, jnp.int32) + 1, 0)
+    return _windowed(jnp.zeros_like(end), end, window)
+
+
+def segment_spans(segments: Int[Array, "B T"], *, window: int | None = None) -> Spans:
+    """Causal spans that stay inside each run of equal ids. Id 0 is padding, and sees nothing."""
+    segments = jnp.asarray(segments)
+    index = lax.broadcasted_iota(jnp.int32, segments.shape, 1)
+    opens_run = segments != jnp.roll(segments, 1, axis=1)
+    start = lax.cummax(jnp.where(opens_run, index, 0), axis=1)
+    return _windowed(jnp.where(segments == 0, index + 1, start), index + 1, window)
+
+
+def _windowed(start: Int[Array, "B T"], end: Int[Array, "B T"], window: int | None) -> Spans:
+    if window is None:
+        return Spans(start, end)
+    if window < 1:
+        raise JGemmaError(f"A window holds at least the query's own key; got window={window}.")
+    return Spans(jnp.maximum(start, end - window), end)
