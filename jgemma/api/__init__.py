@@ -1,0 +1,1 @@
+"""`Model` and the public verbs."""

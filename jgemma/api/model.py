@@ -1,0 +1,76 @@
+"""What `load` returns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from jgemma import backend, lora
+from jgemma.config import Config
+from jgemma.errors import JGemmaError
+from jgemma.modules import Decoder, Recompute
+from jgemma.text import Tokenizer
+
+
+class Model(nnx.Module):
+    """Config, weights and tokenizer. It is a pytree: pass it to jitted functions as an argument."""
+
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer | None = None, source: Any = None):
+        self.decoder = decoder
+        self.tokenizer = tokenizer
+        self.source = source
+
+    @property
+    def config(self) -> Config:
+        return self.decoder.config
+
+    @property
+    def kernels(self) -> str:
+        """Which kernels this machine runs, and on a GPU that runs the slower ones, why."""
+        return backend.describe()
+
+    def __call__(self, tokens: ArrayLike) -> Float[Array, "B T V"]:
+        """Float32 logits for ids `[batch, length]`."""
+        return _logits(self.decoder, self.hidden(tokens))
+
+    def hidden(
+        self,
+        tokens: ArrayLike,
+        *,
+        positions: ArrayLike | None = None,
+        segments: ArrayLike | None = None,
+        recompute: Recompute | None = None,
+    ) -> Float[Array, "B T D"]:
+        """The last hidden states. A run of equal `segments` is one document; 0 is padding."""
+        if not isinstance(tokens, jax.core.Tracer):
+            self.check_ids(tokens)
+        ids, *placed = (x if x is None else jnp.asarray(x) for x in (tokens, positions, segments))
+        if ids is None or ids.ndim != 2 or not ids.size:
+            raise JGemmaError(f"Token ids must be [batch, length], not {np.shape(tokens)}.")
+        return _hidden(self.decoder, ids, *placed, recompute=recompute)
+
+    def check_ids(self, tokens: ArrayLike) -> None:
+        """Refuse ids that have no embedding; on a device, they would not raise."""
+        ids, size = np.asarray(tokens), self.config.vocab_size
+        if ids.size and ids.dtype.kind not in "iu":
+            raise JGemmaError(f"Token ids must be whole numbers, not {ids.dtype}.")
+        if (outside := ids[(ids < 0) | (ids >= size)]).size:
+            raise JGemmaError(
+                f"Token id {outside[0]} is not in this model, whose ids run from 0 to {size - 1}."
+            )
+
+    def __repr__(self) -> str:
+        adapters, frozen = lora.split(self.decoder)
+        tuned, base = (sum(x.size for x in jax.tree.leaves(tree)) for tree in (adapters, frozen))
+        size = f"{base:,} parameters" + (f" and {tuned:,} in adapters" if tuned else "")
+        return f"Model({self.config.family}, {size}, {self.decoder.dtype}; {self.kernels})"
+
+    __str__ = __repr__
+
+
+_hidden = jax.jit(Decoder.__call__, static_argnames="recompute")
+_logits = jax.jit(Decoder.logits)

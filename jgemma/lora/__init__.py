@@ -1,0 +1,9 @@
+"""LoRA, as a partition of a model's tree.
+
+Each function takes a `Model` or any module inside one, and leaves it as it was.
+"""
+
+from jgemma.lora.adapters import add, attach, fold, projections
+from jgemma.lora.partition import Frozen, merge, split
+
+__all__ = ["Frozen", "add", "attach", "fold", "merge", "projections", "split"]

@@ -1,0 +1,91 @@
+"""Adding adapters to a model, and folding them into its weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jgemma.errors import JGemmaError
+from jgemma.modules import Adapter, Linear
+from jgemma.ops.matmul import einsum
+
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+def projections(model: nnx.Module) -> Iterator[tuple[str, Linear, str]]:
+    """Each projection as its name (`layers.0.self_attn.q_proj`), its module and its part."""
+    for path, module in nnx.iter_modules(model):
+        if isinstance(module, Linear):
+            parents = [str(key) for key in path[:-1] if key != "decoder"]
+            for part, _ in module.parts:
+                yield ".".join([*parents, part]), module, part
+
+
+def attach(model: Module, adapters: Mapping[str, Adapter]) -> Module:
+    """The model with these adapters and no others, by the names of `projections`."""
+    model = jax.tree.map(lambda array: array, model)
+    found = {name: (linear, part) for name, linear, part in projections(model)}
+    for linear, _ in found.values():
+        linear.adapters = nnx.Dict()
+    for name, adapter in adapters.items():
+        if name not in found:
+            raise JGemmaError(f"The adapter is for {name}, which this model does not have.")
+        linear, part = found[name]
+        a, b = adapter.a.get_value().shape, adapter.b.get_value().shape
+        outputs, inputs = linear.part_shape(part)
+        if (a, b) != ((adapter.rank, inputs), (outputs, adapter.rank)):
+            raise JGemmaError(
+                f"The adapter for {name} has shapes {b} and {a}, but the projection is "
+                f"{(outputs, inputs)}. Use it with the model that it was trained on."
+            )
+        linear.adapters[part] = adapter
+    return model
+
+
+def add(
+    model: Module,
+    rank: int = 16,
+    alpha: float | None = None,
+    targets: Sequence[str] | None = None,
+    seed: int = 0,
+) -> Module:
+    """The model with new adapters, which start as no change.
+
+    `targets` are projection names or their ends (`"q_proj"`); the default is all of them.
+    `alpha` defaults to `rank`.
+    """
+    found = list(projections(model))
+    if any(part in linear.adapters for _, linear, part in found):
+        raise JGemmaError("This model already has adapters; jgemma.lora.fold makes them weights.")
+    parts = list(dict.fromkeys(part for _, _, part in found))
+    chosen = set()
+    for target in parts if targets is None else targets:
+        matches = {name for name, _, _ in found if f".{name}".endswith(f".{target}")}
+        if not matches:
+            raise JGemmaError(f"No projection is named {target!r}; choose from {', '.join(parts)}.")
+        chosen |= matches
+    # Drawn on the host: on a device, each shape would cost a compilation.
+    random = np.random.default_rng(seed)
+    adapters = {}
+    for name, linear, part in found:
+        if name in chosen:
+            outputs, inputs = linear.part_shape(part)
+            a = (2 * random.random((rank, inputs), np.float32) - 1) * inputs**-0.5
+            b = np.zeros((outputs, rank), np.float32)
+            adapters[name] = Adapter(*jax.device_put((a, b)), float(alpha or rank))
+    return attach(model, adapters)
+
+
+def fold(model: Module) -> Module:
+    """The model with each adapter added to its weight in float32, then rounded to that type."""
+    model = jax.tree.map(lambda array: array, model)
+    for _, linear, _ in list(projections(model)):
+        if (update := linear.update()) is not None:
+            weight = linear.weight.get_value()
+            change = einsum("...r,ri->...i", update.up, update.down)
+            linear.weight.set_value((weight.astype(jnp.float32) + change).astype(weight.dtype))
+            linear.adapters = nnx.Dict()
+    return model

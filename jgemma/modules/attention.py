@@ -1,0 +1,56 @@
+"""The attention layer."""
+
+from typing import NamedTuple, Protocol, Self
+
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jgemma.attention import Spans, attend
+from jgemma.config import Config, LayerConfig
+from jgemma.modules.linear import Linear
+from jgemma.modules.norm import Norm
+from jgemma.ops.rotary import Rotation, rotate
+
+
+class Placement(NamedTuple):
+    """Where each token stands: how its heads turn, and which keys it sees."""
+
+    rotation: Rotation
+    spans: Spans
+
+
+class LayerCache(Protocol):
+    def attend(
+        self, q: Array, k: Array, v: Array, spans: Spans, *, scale: float, softcap: float | None
+    ) -> tuple[Array, Self]:
+        """Store each token's key and value at `spans.end - 1`, then attend over what is stored."""
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: Config, layer: LayerConfig, dtype: DTypeLike):
+        size, embed, bias = layer.head_size, config.hidden_size, config.attention_bias
+        parts = {"q_proj": layer.heads // layer.kv_heads, "k_proj": 1, "v_proj": 1}
+        self.qkv = Linear(parts, dtype, bias=bias, kv_heads=layer.kv_heads, head=size, embed=embed)
+        self.out = Linear({"o_proj": 1}, dtype, bias=bias, embed=embed, heads=layer.heads * size)
+        self.q_norm = Norm(config, dtype, size) if config.head_norms else None
+        self.k_norm = Norm(config, dtype, size) if config.head_norms else None
+        self.scale = layer.attention_scale
+        self.softcap = config.attention_softcap
+
+    def __call__(
+        self, x: Float[Array, "B T D"], placement: Placement, cache: LayerCache | None
+    ) -> tuple[Float[Array, "B T D"], LayerCache | None]:
+        heads = self.qkv(x)
+        q, k, v = heads[..., :-2, :], heads[..., -2, :], heads[..., -1, :]
+        q = q.reshape(*x.shape[:2], -1, q.shape[-1])
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = rotate(q, placement.rotation), rotate(k, placement.rotation)
+        if cache is None:
+            mixed = attend(q, k, v, placement.spans, scale=self.scale, softcap=self.softcap)
+        else:
+            mixed, cache = cache.attend(
+                q, k, v, placement.spans, scale=self.scale, softcap=self.softcap
+            )
+        return self.out(mixed.reshape(*x.shape[:2], -1)), cache

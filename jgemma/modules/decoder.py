@@ -1,0 +1,111 @@
+"""The one decoder."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jgemma.attention import Spans, causal_spans, segment_spans
+from jgemma.config import Config
+from jgemma.modules.attention import LayerCache, Placement
+from jgemma.modules.block import Block
+from jgemma.modules.norm import Norm
+from jgemma.modules.recompute import Recompute
+from jgemma.modules.rope import rotation
+from jgemma.modules.weight import weight
+from jgemma.ops.loss import softcapped
+from jgemma.ops.matmul import einsum
+
+Cache = TypeVar("Cache", bound=LayerCache)
+
+# Layers are unrolled, which runs faster than a scan. Under jit, all that are alike trace once.
+_run_block = jax.jit(Block.__call__)
+_rerun_block = jax.jit(jax.checkpoint(Block.__call__))
+
+
+class Decoder(nnx.Module):
+    """Built with shapes alone: a loader gives every weight its value."""
+
+    def __init__(self, config: Config, dtype: DTypeLike):
+        table = functools.partial(weight, dtype, vocab=config.vocab_size, embed=config.hidden_size)
+        self.config = config
+        self.dtype = jnp.dtype(dtype)
+        self.embed_tokens = table()
+        self.layers = nnx.List([Block(config, layer, dtype) for layer in config.layers])
+        self.norm = Norm(config, dtype)
+        self.lm_head = None if config.tied_head else table()
+
+    @property
+    def head(self) -> Float[Array, "V D"]:
+        return (self.embed_tokens if self.lm_head is None else self.lm_head).get_value()
+
+    def embed(self, tokens: Int[Array, "*N"]) -> Float[Array, "*N D"]:
+        x = jnp.take(self.embed_tokens.get_value(), tokens, axis=0).astype(self.dtype)
+        if not self.config.scale_embeddings:
+            return x
+        # The scale is rounded to the weights' type, as it was in training.
+        return x * self.dtype.type(self.config.hidden_size**0.5)
+
+    def logits(self, hidden: Float[Array, "*N D"]) -> Float[Array, "*N V"]:
+        raw = einsum("...d,vd->...v", hidden, self.head, jnp.float32)
+        return softcapped(raw, self.config.logit_softcap)
+
+    def __call__(
+        self,
+        tokens: Int[Array, "B T"],
+        positions: Int[Array, "B T"] | None = None,
+        segments: Int[Array, "B T"] | None = None,
+        recompute: Recompute | None = None,
+    ) -> Float[Array, "B T D"]:
+        """The last hidden states of whole rows.
+
+        A run of equal `segments` is one document, and 0 is padding. Positions count from the
+        start of each document unless they are given.
+        """
+        segments = jnp.ones(tokens.shape, jnp.int32) if segments is None else segments
+        index = jnp.arange(tokens.shape[1])
+        if positions is None:
+            positions = index - segment_spans(segments).start
+        last = index[-1] - segment_spans(segments[:, ::-1]).start[:, ::-1]
+        lengths = jnp.take_along_axis(positions, last, axis=1, mode="clip") + 1
+        placements = self._place(positions, lengths, functools.partial(segment_spans, segments))
+        rerun = recompute.layers if recompute else 0
+        x = self.embed(tokens)
+        for depth, (block, placement) in enumerate(zip(self.layers, placements, strict=True)):
+            x, _ = (_rerun_block if depth < rerun else _run_block)(block, x, placement)
+        return self.norm(x)
+
+    def extend(
+        self,
+        x: Float[Array, "B T D"],
+        positions: Int[Array, "B T"],
+        lengths: Int[Array, "B"],
+        caches: Sequence[Cache],
+    ) -> tuple[Float[Array, "B T D"], tuple[Cache, ...]]:
+        """Run embedded tokens that follow what `caches` hold, one cache for each layer.
+
+        Position -1 is padding. `lengths` counts each sequence's tokens that are known so far.
+        """
+        spans = functools.partial(causal_spans, positions)
+        placements = self._place(positions, lengths[:, None], spans)
+        extended: list[Any] = []
+        for block, placement, cache in zip(self.layers, placements, caches, strict=True):
+            x, cache = _run_block(block, x, placement, cache)
+            extended.append(cache)
+        return self.norm(x), tuple(extended)
+
+    def _place(
+        self, positions: Array, lengths: Array, spans: Callable[..., Spans]
+    ) -> list[Placement]:
+        """One for each layer, computed once for each kind of layer."""
+        rotation_for = functools.cache(lambda rope: rotation(rope, positions, lengths))
+        spans_for = functools.cache(lambda window: spans(window=window))
+        return [
+            Placement(rotation_for(layer.rope), spans_for(layer.window))
+            for layer in self.config.layers
+        ]

@@ -1,0 +1,22 @@
+"""The MLP layer."""
+
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jgemma.config import Config, LayerConfig
+from jgemma.modules.linear import Linear
+from jgemma.ops.mlp import gated_mlp
+
+
+class Mlp(nnx.Module):
+    def __init__(self, config: Config, layer: LayerConfig, dtype: DTypeLike):
+        width, embed, bias = layer.mlp_size, config.hidden_size, config.mlp_bias
+        self.gate_up = Linear(
+            {"gate_proj": 1, "up_proj": 1}, dtype, bias=bias, mlp=width, embed=embed
+        )
+        self.down = Linear({"down_proj": 1}, dtype, bias=bias, embed=embed, mlp=width)
+        self.activation = config.activation
+
+    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+        return gated_mlp(x, self.gate_up.projection(), self.down.projection(), self.activation)

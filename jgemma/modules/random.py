@@ -1,0 +1,28 @@
+"""Random weights in real shapes, for tests and benchmarks."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jgemma.config import Config
+from jgemma.modules.decoder import Decoder
+
+
+def random_decoder(config: Config, dtype: DTypeLike, seed: int = 0, std: float = 0.02) -> Decoder:
+    """A decoder whose weights are drawn on the device."""
+    leaves, structure = jax.tree.flatten_with_path(Decoder(config, dtype))
+    drawn = []
+    for index, (path, leaf) in enumerate(leaves):
+        mean = 1 - config.norm_offset if "norm" in jax.tree_util.keystr(path) else 0.0
+        drawn.append(_draw(seed, index, mean, std, leaf.shape, leaf.dtype))
+    return structure.unflatten(drawn)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _draw(
+    seed: int, index: int, mean: float, std: float, shape: tuple[int, ...], dtype: DTypeLike
+) -> jax.Array:
+    key = jax.random.fold_in(jax.random.key(seed), index)
+    return (mean + std * jax.random.normal(key, shape, jnp.float32)).astype(dtype)

@@ -1,0 +1,1 @@
+"""The operations that a decoder is made of. Each has a plain XLA definition."""
