@@ -1,0 +1,89 @@
+"""Encoding in which users' text stays text, even where it spells a control token.
+
+`escape` puts a break inside each control token in a user's string. The break passes through the
+chat template, and `Codec.encode` tokenises its two sides apart, so the token cannot form.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from jgemma.errors import JGemmaError
+from jgemma.text.vocabulary import Vocabulary, any_of
+
+BREAK = "\ufdd0\ufde7\ufdd3"  # Noncharacters, which Unicode reserves for a program's own use.
+_BREAK_IN_JSON = json.dumps(BREAK)[1:-1]
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    breaks: list[int]  # The index of the token after each break.
+
+
+def escape(value: Any, markers: re.Pattern[str]) -> Any:
+    """A copy of JSON-like data, with a break inside each match of `markers`."""
+    if isinstance(value, str):
+        return markers.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+    if isinstance(value, dict):
+        return {escape(key, markers): escape(item, markers) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape(item, markers) for item in value]
+    return value
+
+
+def check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise JGemmaError(
+            f"The text holds {text[error.start]!a}, which is half of a character. "
+            "It was probably cut in the middle of an emoji, or is not UTF-8."
+        ) from None
+    return text
+
+
+class Codec:
+    """A vocabulary, and which of its tokens are control tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, templates: Iterable[str]):
+        self.vocabulary = vocabulary
+        # Some checkpoints do not flag their turn markers as special.
+        source = "".join(templates)
+        self.control = {
+            token: id
+            for token, id in vocabulary.added.items()
+            if token in vocabulary.special or (token[0] in "<[" and token[1:] and token in source)
+        }
+        self.control_pattern = any_of(self.control)
+        self.piece = cache(vocabulary.piece)
+        self.adds_space = self.piece(vocabulary.encode(["a"])[0][0]).startswith(b" ")
+        # Such a space must not appear at a break: a newline takes it, and is then dropped.
+        self._lead = "\n" if self.adds_space else ""
+        self._lead_length = len(vocabulary.encode([self._lead])[0])
+
+    def encode(self, texts: list[str]) -> list[Encoded]:
+        splits = [text.replace(_BREAK_IN_JSON, BREAK).split(BREAK) for text in texts]
+        runs = [self._lead + run if i else run for parts in splits for i, run in enumerate(parts)]
+        encoded = iter(self.vocabulary.encode(runs))
+        rows = []
+        for parts in splits:
+            ids, breaks = next(encoded), []
+            for _ in parts[1:]:
+                breaks.append(len(ids))
+                ids += next(encoded)[self._lead_length :]
+            rows.append(Encoded(ids, breaks))
+        return rows
+
+    def spell(self, encoded: Encoded) -> tuple[bytes, list[int]]:
+        """The bytes of the tokens, and where each token ends in them.
+
+        A break is spelt as a byte that UTF-8 never uses, so no marker is found across one.
+        """
+        pieces = list(map(self.piece, encoded.ids))
+        for index in encoded.breaks:
+            if index < len(pieces):
+                pieces[index] = b"\xff" + pieces[index]
+        return b"".join(pieces), list(accumulate(map(len, pieces)))
