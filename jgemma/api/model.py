@@ -1,7 +1,5 @@
 """What `load` returns."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +10,7 @@ from jaxtyping import Array, Float
 from jgemma import backend, lora
 from jgemma.config import Config
 from jgemma.errors import JGemmaError
+from jgemma.formats.source import Source
 from jgemma.modules import Decoder, Recompute
 from jgemma.text import Tokenizer
 
@@ -19,7 +18,9 @@ from jgemma.text import Tokenizer
 class Model(nnx.Module):
     """Config, weights and tokenizer. It is a pytree: pass it to jitted functions as an argument."""
 
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer | None = None, source: Any = None):
+    def __init__(
+        self, decoder: Decoder, tokenizer: Tokenizer | None = None, source: Source | None = None
+    ):
         self.decoder = decoder
         self.tokenizer = tokenizer
         self.source = source

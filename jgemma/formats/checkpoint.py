@@ -1,0 +1,77 @@
+"""A checkpoint lists its tensors and reads them by name, whatever its format."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import ml_dtypes
+import numpy as np
+
+from jgemma.errors import JGemmaError
+
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+_CHUNK_VALUES = 1 << 20
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Checkpoint(Protocol):
+    @property
+    def tensors(self) -> Mapping[str, Tensor]: ...
+
+    def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        """A run of a tensor's first axis, in its stored type. Threads may call this at once."""
+
+
+class StoredCheckpoint(Checkpoint, Protocol):
+    @property
+    def paths(self) -> Sequence[Path]:
+        """The files that hold it."""
+
+
+def chunks(shape: tuple[int, ...]) -> Iterator[slice]:
+    """Runs of rows that cover a tensor, each small enough to stay in the CPU's cache."""
+    rows = shape[0] if shape else 1
+    step = max(1, _CHUNK_VALUES // max(1, math.prod(shape[1:])))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def bits(array: np.ndarray) -> np.ndarray:
+    """The same memory as unsigned integers, which compare exactly and quickly."""
+    return array.view(f"u{array.itemsize}")
+
+
+def same(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.dtype == second.dtype and np.array_equal(bits(first), bits(second))
+
+
+def shards(checkpoint: Checkpoint, limit: int) -> list[list[str]]:
+    """The tensors' names, in groups of up to `limit` bytes or of one larger tensor."""
+    groups: list[list[str]] = []
+    size = 0
+    for name, tensor in checkpoint.tensors.items():
+        if not groups or size + tensor.nbytes > limit:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += tensor.nbytes
+    return groups
+
+
+def float_type(dtype: Any) -> np.dtype:
+    """The type that a user's `dtype` setting names."""
+    choices = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32))
+    with contextlib.suppress(TypeError, ValueError):
+        if np.dtype(dtype) in choices:
+            return np.dtype(dtype)
+    raise JGemmaError(f"dtype must be bfloat16, float16 or float32, not {dtype!r}.")

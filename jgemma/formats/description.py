@@ -1,0 +1,69 @@
+"""The small files beside a model's weights."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jgemma import text
+from jgemma.config import Config, parse_config
+from jgemma.errors import JGemmaError
+from jgemma.formats.location import CONFIG, Location
+from jgemma.text.files import read_json
+
+GENERATION = "generation_config.json"
+
+# Listed by name, so that code and pickles are never downloaded or passed on.
+_OTHERS = (
+    GENERATION,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "LICENSE",
+    "LICENSE.txt",
+    "NOTICE",
+)
+
+
+def read_config(location: Location) -> Config:
+    if not location.fetch([CONFIG]):
+        raise location.lacks(CONFIG)
+    values = read_json(location.folder / CONFIG)
+    if values.get("quantization_config") or values.get("quantization"):
+        raise JGemmaError(
+            f"{location.name} is quantised (see quantization_config in its {CONFIG}), which "
+            "jgemma cannot read. Use the 16-bit model that it was made from."
+        )
+    try:
+        return parse_config(values)
+    except JGemmaError as error:
+        raise JGemmaError(f"Cannot load {location.name}. {error}") from None
+
+
+def companions(base: Location, adapter: Location | None) -> tuple[Path, ...]:
+    """The files that travel with the weights. An adapter's own come before its base's."""
+    found = {path.name: path for path in base.fetch(_OTHERS)}
+    if adapter is not None:
+        found |= {path.name: path for path in adapter.fetch(_OTHERS)}
+    return (*tokenizer_home(base, adapter).fetch(text.FILES), *found.values())
+
+
+def tokenizer_home(base: Location, adapter: Location | None) -> Location:
+    """An adapter saved with a tokenizer was trained with that one, and with its template."""
+    if adapter is not None and adapter.files & {"tokenizer.json", "tokenizer.model"}:
+        return adapter
+    return base
+
+
+def read_generation(folder: Path, files: tuple[Path, ...]) -> dict[str, Any]:
+    """generation_config.json, which takes `eos_token_id` from config.json if it has none."""
+    values = next((read_json(path) for path in files if path.name == GENERATION), {})
+    config = read_json(folder / CONFIG)
+    for fallback in (config, config.get("text_config") or {}):
+        if values.get("eos_token_id") is None and fallback.get("eos_token_id") is not None:
+            values["eos_token_id"] = fallback["eos_token_id"]
+    return values
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")

@@ -1,0 +1,109 @@
+"""The table of names: which tensors of a checkpoint make up each weight of the decoder."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from jgemma.config import Config
+from jgemma.formats.checkpoint import chunks
+from jgemma.modules import Decoder, Linear
+
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+MULTIMODAL = ("gemma3",)
+
+# What comes before the decoder's names and before the head's, as transformers has saved them.
+PREFIXES = {
+    "model.": "",
+    "model.language_model.": "",
+    "language_model.model.": "language_model.",
+    "language_model.": "",
+    "": "",
+}
+_TOWERS = ("vision_tower.", "multi_modal_projector.")
+_RENAMED = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+_RENAMED_WITH_POST_NORMS = _RENAMED | {
+    "post_attention_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "post_mlp_norm": "post_feedforward_layernorm",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One tensor of a checkpoint, and where its rows lie in a weight that may fuse several."""
+
+    name: str
+    shape: tuple[int, ...]
+    groups: int = 1
+    offset: int = 0
+    """The tensor is cut into `groups`, and each piece starts this many rows into its group."""
+
+    def pieces(self, weight: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of the tensor's rows, each with the view of `weight` that holds them."""
+        height = self.shape[0] // self.groups
+        for index, group in enumerate(weight.reshape(self.groups, -1, *self.shape[1:])):
+            for rows in chunks((height, *self.shape[1:])):
+                start = index * height
+                yield slice(start + rows.start, start + rows.stop), group[self.offset :][rows]
+
+
+class Weight(NamedTuple):
+    variable: nnx.Variable
+    parts: tuple[Part, ...]
+
+
+def weights(decoder: Decoder) -> Iterator[Weight]:
+    """Every weight but the adapters, under transformers' names less their prefix."""
+    renamed = _RENAMED_WITH_POST_NORMS if decoder.config.post_norms else _RENAMED
+    for path, module in nnx.iter_modules(decoder):
+        names = [renamed.get(str(key), str(key)) for key in path]
+        for key, variable in vars(module).items():
+            if not isinstance(variable, nnx.Param) or isinstance(variable, nnx.LoRAParam):
+                continue
+            if isinstance(module, Linear):
+                yield Weight(variable, tuple(_fused(module, ".".join(names[:-1]), key)))
+            else:
+                name = ".".join([*names, key]).removesuffix(".weight") + ".weight"
+                yield Weight(variable, (Part(name, variable.get_value().shape),))
+
+
+def _fused(linear: Linear, parent: str, kind: str) -> Iterator[Part]:
+    *groups, _, width, _ = linear.shape
+    for part, _ in linear.parts:
+        shape = linear.part_shape(part)[: 1 if kind == "bias" else 2]
+        offset = linear.slots(part).start * width
+        yield Part(f"{parent}.{part}.{kind}", shape, math.prod(groups), offset)
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """How one checkpoint spells the names of `weights`."""
+
+    prefix: str
+    head: str
+    embedding: str
+
+    @classmethod
+    def of(cls, stored: Collection[str], config: Config) -> "Naming":
+        prefix = max(
+            PREFIXES, key=lambda each: sum(name.startswith(f"{each}layers.") for name in stored)
+        )
+        head, embedding = PREFIXES[prefix] + HEAD, prefix + EMBEDDING
+        # A tied table is usually stored once, under either name.
+        if config.tied_head and head in stored and embedding not in stored:
+            embedding = head
+        return cls(prefix, head, embedding)
+
+    def __call__(self, name: str) -> str:
+        return {HEAD: self.head, EMBEDDING: self.embedding}.get(name, self.prefix + name)
+
+
+def is_unused(name: str, config: Config) -> bool:
+    """Whether a tensor is one that the text model rightly does without."""
+    in_tower = config.family in MULTIMODAL and name.removeprefix("model.").startswith(_TOWERS)
+    return in_tower or name.endswith("rotary_emb.inv_freq")

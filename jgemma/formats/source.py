@@ -1,0 +1,58 @@
+"""The record of where a model's weights came from."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from jgemma.config import Config
+from jgemma.formats.checkpoint import Checkpoint, StoredCheckpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    """A hub id or an absolute path."""
+    revision: str | None
+    """The commit, for a model from the Hub."""
+    folder: Path
+    fingerprint: str
+    """The same for the same weights, wherever they are stored and however they are sharded."""
+    adapter: Path | None = None
+    """The PEFT folder that was loaded with them."""
+    companions: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
+    """The tokenizer's files and the others that an export keeps."""
+    modified: int = dataclasses.field(default=0, repr=False)
+    """When the weights' files were last written."""
+    generation_json: str = dataclasses.field(default="{}", repr=False)
+
+    @property
+    def generation(self) -> Mapping[str, Any]:
+        """generation_config.json, with config.json's `eos_token_id` if it has none."""
+        return MappingProxyType(json.loads(self.generation_json))
+
+
+def last_modified(checkpoint: StoredCheckpoint) -> int:
+    return max((path.stat().st_mtime_ns for path in checkpoint.paths), default=0)
+
+
+def fingerprint(checkpoint: Checkpoint, config: Config) -> str:
+    """A hash of the config, every header, every vector and three rows of every matrix."""
+    digest = hashlib.sha256(json.dumps(config, default=_stated, sort_keys=True).encode())
+    for name, (shape, dtype) in sorted(checkpoint.tensors.items()):
+        digest.update(json.dumps([name, shape, dtype.name]).encode())
+        samples = [slice(None)]
+        if len(shape) > 1 and shape[0]:
+            samples = [slice(row, row + 1) for row in (0, shape[0] // 2, shape[0] - 1)]
+        for rows in samples:
+            digest.update(checkpoint.read(name, rows).tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _stated(record: Any) -> dict[str, Any]:
+    """Fields that differ from their defaults, so that a new field changes no fingerprint."""
+    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
+    return {field.name: value for field, value in values if value != field.default}

@@ -1,0 +1,101 @@
+"""From a checkpoint to a decoder on the device, one weight at a time."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Collection
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jgemma.config import Config
+from jgemma.console import say
+from jgemma.errors import JGemmaError
+from jgemma.formats import names
+from jgemma.formats.checkpoint import FLOATS, Checkpoint, chunks, same
+from jgemma.modules import Decoder
+
+_READERS = min(8, os.cpu_count() or 1)
+_ALIGNMENT = 64  # XLA on a CPU adopts memory that is aligned to this, and copies any other.
+
+
+def read_decoder(checkpoint: Checkpoint, config: Config, dtype: DTypeLike, label: str) -> Decoder:
+    """Check every tensor's name, shape and type, then read them. Errors name `label`."""
+    naming = names.Naming.of(checkpoint.tensors, config)
+    if config.tied_head and _has_own_head(checkpoint, naming):
+        say(f"{label} ties its head to its embedding but stores a different one, which is used.")
+        config = dataclasses.replace(config, tied_head=False)
+    decoder = Decoder(config, dtype)
+    weights = list(names.weights(decoder))
+    shapes = {naming(part.name): part.shape for weight in weights for part in weight.parts}
+    if naming.head in checkpoint.tensors:
+        shapes[naming.head] = shapes[naming.embedding]
+    _check(checkpoint, shapes, config, label)
+    with ThreadPoolExecutor(_READERS) as readers:
+        in_flight = None
+        for weight in weights:
+            values = _assemble(weight, checkpoint, naming, readers)
+            # One weight is read while the one before is sent, and no more wait in host memory.
+            jax.block_until_ready(in_flight)
+            weight.variable.set_value(in_flight := jax.device_put(values))
+    jax.block_until_ready(in_flight)
+    return decoder
+
+
+def _has_own_head(checkpoint: Checkpoint, naming: names.Naming) -> bool:
+    head, embedding = naming.head, naming.embedding
+    if head == embedding or head not in checkpoint.tensors:
+        return False
+    return not all(
+        same(checkpoint.read(head, rows), checkpoint.read(embedding, rows))
+        for rows in chunks(checkpoint.tensors[embedding].shape)
+    )
+
+
+def _check(
+    checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], config: Config, label: str
+) -> None:
+    stored = checkpoint.tensors
+    advice = "Its config.json and its weights must come from the same model; get both again."
+    if missing := shapes.keys() - stored.keys():
+        raise JGemmaError(f"{label} lacks the tensor {some(missing)}. {advice}")
+    if extra := [name for name in stored if not (name in shapes or names.is_unused(name, config))]:
+        raise JGemmaError(f"{label} has the unexpected tensor {some(extra)}. {advice}")
+    for name, shape in shapes.items():
+        if stored[name].dtype.name not in FLOATS:
+            raise JGemmaError(
+                f"{label}: {name} is {stored[name].dtype}, so the model is quantised. Use the "
+                "16-bit model that it was made from."
+            )
+        if stored[name].shape != shape:
+            raise JGemmaError(
+                f"{label}: {name} has shape {stored[name].shape}, not {shape}. {advice}"
+            )
+
+
+def some(found: Collection[str]) -> str:
+    return min(found) + (f" and {len(found) - 1} more" if len(found) > 1 else "")
+
+
+def _assemble(
+    weight: names.Weight, checkpoint: Checkpoint, naming: names.Naming, readers: Executor
+) -> np.ndarray:
+    """A weight in host memory, fused and cast as its rows are read."""
+    wanted = weight.variable.get_value()
+    size = math.prod(wanted.shape) * wanted.dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    values = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(wanted.dtype)
+
+    def fill(name: str, rows: slice, piece: np.ndarray) -> None:
+        piece[...] = checkpoint.read(name, rows)
+
+    reads = [
+        readers.submit(fill, naming(part.name), rows, piece)
+        for part in weight.parts
+        for rows, piece in part.pieces(values)
+    ]
+    for read in reads:
+        read.result()
+    return values.reshape(wanted.shape)
