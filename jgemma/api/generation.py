@@ -1,0 +1,228 @@
+"""`generate`, `stream` and `Chat`."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.progress import MofNCompleteColumn, Progress
+
+from jgemma.api.model import Model
+from jgemma.console import console
+from jgemma.decode import Completion, Engine, Reply, Request, Settings
+from jgemma.decode.prompts import is_batch, request_for
+from jgemma.decode.request import check_number
+from jgemma.errors import JGemmaError
+
+__all__ = ["Chat", "Completion", "Stream", "generate", "settings_for", "stream"]
+
+Stop = str | int | Sequence[str | int]
+Tools = Sequence[Mapping[str, Any]]
+
+# A chat's cache starts at this length, and doubles when the conversation outgrows it.
+_CHAT_LENGTH = 4096
+
+
+def generate(
+    model: Model,
+    prompt: Any,
+    *,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    stop: Stop | None = None,
+    seed: int | None = None,
+    chat: bool | None = None,
+    tools: Tools | None = None,
+    logprobs: bool = False,
+    top_logprobs: int = 0,
+    n: int | None = None,
+    slots: int | None = None,
+) -> Any:
+    """The `Completion` of a prompt, or a list of them for a list of prompts.
+
+    Settings left at None come from the model's generation_config.json.
+
+    Args:
+        prompt: Text, messages, token ids or embeddings `[length, hidden]`; or a list of prompts.
+        temperature: 0 is greedy.
+        stop: Strings and token ids that end a reply, beside the model's own stop tokens.
+        seed: With one, a prompt gets the same reply whatever else is in the batch.
+        chat: Whether text is a user's message. By default it is, if there is a chat template.
+        logprobs: Report each new token's log-probability.
+        top_logprobs: Also report this many of the likeliest tokens at each step.
+        n: Give a list of this many samples in place of each `Completion`.
+        slots: How many replies to make at once. The default is as many as fit in memory.
+    """
+    settings = settings_for(
+        model,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        stop=stop,
+        seed=seed,
+        logprobs=logprobs,
+        top_logprobs=top_logprobs,
+    )
+    samples = 1 if n is None else n
+    check_number("n", samples)
+    batch = is_batch(prompt)
+    requests = []
+    for index, each in enumerate(prompt if batch else [prompt]):
+        try:
+            request = _request(model, each, settings, chat, tools)
+        except JGemmaError as error:
+            raise JGemmaError(f"prompts[{index}]: {error}") if batch else error from None
+        requests += [dataclasses.replace(request, sample=sample) for sample in range(samples)]
+    results: list[Any] = _complete(model, requests, slots)
+    if n is not None:
+        results = [results[at : at + n] for at in range(0, len(results), n)]
+    return results if batch else results[0]
+
+
+def stream(
+    model: Model,
+    prompt: Any,
+    *,
+    chat: bool | None = None,
+    tools: Tools | None = None,
+    **settings: Any,
+) -> "Stream":
+    """The reply to one prompt, as pieces of text. It takes the settings of `generate`."""
+    if is_batch(prompt):
+        raise JGemmaError("stream takes one prompt. Give a list of prompts to generate.")
+    if model.tokenizer is None:
+        raise JGemmaError("stream yields text, and this model has no tokenizer. Use generate.")
+    resolved = settings_for(model, **settings)
+    request = _request(model, prompt, resolved, chat, tools)
+    return Stream(_engine_for(model, [request]), request)
+
+
+def settings_for(model: Model, **given: Any) -> Settings:
+    """Checked settings, with the model's own defaults and stop tokens."""
+    names = {field.name for field in dataclasses.fields(Settings)} - {"stop_ids", "stop_strings"}
+    if unknown := given.keys() - names - {"stop"}:
+        known = ", ".join(sorted([*names, "stop"]))
+        raise JGemmaError(f"{min(unknown)} is not a setting of one reply. Those are: {known}.")
+    config = {} if model.source is None else model.source.generation
+    stop_ids = () if model.tokenizer is None else model.tokenizer.stop_ids
+    return Settings.resolve(config, stop_ids, **given)
+
+
+class Stream(Iterator[str]):
+    """Yields a reply's text as it is made. Once it is over or closed, it has a `completion`."""
+
+    def __init__(
+        self, engine: Engine, request: Request, on_end: Callable[[Completion], None] | None = None
+    ):
+        self.reply = engine.submit(request)
+        self.completion: Completion | None = None
+        self._engine: Engine | None = engine
+        self._on_end = on_end
+
+    def __next__(self) -> str:
+        try:
+            while self._engine and not self.reply.finish_reason:
+                self._engine.step()
+                if text := self.reply.read():
+                    return text
+        except BaseException:
+            self.close()
+            raise
+        self.close()
+        raise StopIteration
+
+    def close(self) -> None:
+        """End the reply where it is."""
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.cancel(self.reply)
+            self.completion = self.reply.completion()
+            if self._on_end:
+                self._on_end(self.completion)
+
+
+class Chat:
+    """A conversation that keeps its cache, so that each turn computes only what is new.
+
+    It takes the settings of `stream`. `messages` is a plain list, and may be edited between turns.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        system: str | None = None,
+        *,
+        tools: Tools | None = None,
+        **settings: Any,
+    ):
+        if model.tokenizer is None:
+            raise JGemmaError("A chat needs a tokenizer, and this model has none.")
+        model.tokenizer.require_chat()
+        self.messages: list[dict[str, Any]] = (
+            [] if system is None else [{"role": "system", "content": system}]
+        )
+        self._model, self._tools = model, tools
+        self._settings = settings_for(model, **settings)
+        self._engine: Engine | None = None
+        self._stream: Stream | None = None
+
+    def send(self, text: str) -> Stream:
+        """The reply to a user's message. A reply that is still open ends where it is."""
+        if self._stream:
+            self._stream.close()
+        model, message = self._model, {"role": "user", "content": text}
+        prompt = [*self.messages, message]
+        request = _request(model, prompt, self._settings, True, self._tools)
+        length = request.longest(model.config.context_length)
+        if self._engine is None or self._engine.broken or self._engine.length < length:
+            self._engine = None  # Free the old cache first.
+            length = max(length, _CHAT_LENGTH)
+            self._engine = Engine(model.decoder, model.tokenizer, length=length, requests=1)
+
+        def record(completion: Completion) -> None:
+            if completion.tokens:
+                self.messages.extend([message, {"role": "assistant", "content": completion.text}])
+
+        self._stream = Stream(self._engine, request, record)
+        return self._stream
+
+
+def _request(
+    model: Model, prompt: Any, settings: Settings, chat: bool | None, tools: Tools | None
+) -> Request:
+    return request_for(
+        prompt, model.config, model.tokenizer, model.check_ids, settings, chat, tools
+    )
+
+
+def _engine_for(model: Model, requests: Sequence[Request], slots: int | None = None) -> Engine:
+    length = max(request.longest(model.config.context_length) for request in requests)
+    return Engine(
+        model.decoder, model.tokenizer, length=length, slots=slots, requests=len(requests)
+    )
+
+
+def _complete(model: Model, requests: Sequence[Request], slots: int | None) -> list[Completion]:
+    engine = _engine_for(model, requests, slots)
+    waiting = iter(enumerate(requests))
+    places: dict[Reply, int] = {}
+    done: dict[int, Completion] = {}
+    shown = len(requests) > 1 and (console.is_terminal or console.is_jupyter)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=console, transient=True, disable=not shown) as progress:
+        task = progress.add_task("Generating", total=len(requests))
+        while len(done) < len(requests):
+            for index, request in itertools.islice(waiting, engine.slots - len(engine.queue)):
+                places[engine.submit(request)] = index
+            for reply in engine.step():
+                if reply.finish_reason:
+                    done[places.pop(reply)] = reply.completion()
+                    progress.advance(task)
+    return [done[index] for index in range(len(requests))]

@@ -1,0 +1,205 @@
+"""The host's side of decoding: a queue of requests, fed through a fixed set of slots."""
+
+from collections import deque
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jgemma.decode import sizes, steps
+from jgemma.decode.inputs import Piece, chunk_of, cursors_of
+from jgemma.decode.programs import Programs
+from jgemma.decode.reply import Reply
+from jgemma.decode.request import Request, check_number
+from jgemma.decode.sampling import Choice
+from jgemma.decode.slot import Slot
+from jgemma.errors import JGemmaError
+from jgemma.modules import Decoder
+from jgemma.text import Tokenizer
+
+# A long prompt holds up running replies for at most this many chunks at a time.
+CHUNKS_PER_STEP = 4
+
+
+class _Call(NamedTuple):
+    """Tokens that the device may still be making, and the replies that they are for."""
+
+    made: Choice
+    replies: dict[Slot, Reply]
+
+
+class Engine:
+    """Continuous batching. One thread calls `submit`, `cancel` and, while `busy`, `step`.
+
+    Args:
+        length: The most tokens of a prompt and its reply. The default is the model's context.
+        slots: How many replies are made at once. The default is as many as fit in memory, up to
+            about `requests` if their number is known.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer | None = None,
+        *,
+        length: int | None = None,
+        slots: int | None = None,
+        requests: int | None = None,
+    ):
+        self.length = sizes.length_for(decoder, length or decoder.config.context_length)
+        if slots is None:
+            slots = sizes.slots_for(decoder, self.length, requests)
+        check_number("slots", slots)
+        self.slots = slots
+        self.broken = False
+        self.queue: deque[Reply] = deque()
+        self._config, self._tokenizer = decoder.config, tokenizer
+        self._pace = sizes.pace_for(decoder)
+        self._free = [Slot(index) for index in range(slots)]
+        self._filling: deque[Slot] = deque()
+        self._running: list[Slot] = []
+        self._call: _Call | None = None
+        self._run = Programs(decoder)
+        self._run.expect((slots, self.length))
+        self._state = self._run(steps.empty, cursors_of({}, slots)[0], length=self.length)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.queue or self._filling or self._running)
+
+    def submit(self, request: Request) -> Reply:
+        """Queue a request. Its reply grows as the engine steps."""
+        request.check_fits(self.length)
+        if request.settings.stop_strings and self._tokenizer is None:
+            raise JGemmaError("Stop strings need a tokenizer, and this model has none. Give ids.")
+        reply = Reply(request, self.length, self._tokenizer)
+        self.queue.append(reply)
+        return reply
+
+    def cancel(self, reply: Reply) -> None:
+        """End a reply where it is, and free its slot."""
+        if reply.finish_reason:
+            return
+        reply.finish("cancelled")
+        if self.broken:
+            return
+        slot = next((s for s in (*self._filling, *self._running) if s.reply is reply), None)
+        if slot is None:
+            self.queue.remove(reply)
+        else:
+            self._release(slot)
+
+    def step(self) -> list[Reply]:
+        """Do a little work, and return the replies that have grown or finished."""
+        # A step that is interrupted may lose the state, which it had donated.
+        assert not self.broken, "An earlier step was interrupted. Make a new engine."
+        self.broken, idle = True, not self._running
+        self._admit()
+        self._prefill()
+        # The device works on the next call while the host reads the last one.
+        last, self._call = self._call, self._advance(1 if idle else self._pace.steps)
+        grown = self._collect(last) if last else []
+        self.broken = False
+        return grown
+
+    def _admit(self) -> None:
+        while self.queue and self._free:
+            reply = self.queue.popleft()
+            slot, reused = self._slot_for(reply.request.tokens)
+            self._free.remove(slot)
+            slot.take(reply, reused)
+            self._filling.append(slot)
+
+    def _slot_for(self, prompt: np.ndarray) -> tuple[Slot, int]:
+        """A free slot, and how much of the prompt it already holds."""
+        # A resumed prompt has to open a chunk, which a short saving does not pay for.
+        worthwhile = self._pace.chunks[0] if self.queue or self._filling else 1
+        if len(prompt) > worthwhile:
+            held = {slot: slot.reusable(prompt, self._config, self.length) for slot in self._free}
+            best = max(held, key=held.__getitem__)
+            if held[best] >= worthwhile:
+                return best, held[best]
+        return self._free[0], 0
+
+    def _prefill(self) -> None:
+        ready: dict[int, Reply] = {}
+        for _ in range(CHUNKS_PER_STEP):
+            if not self._filling:
+                break
+            self._prefill_chunk(ready)
+        if ready:
+            self._state = self._run(steps.start, self._state, *cursors_of(ready, self.slots))
+
+    def _prefill_chunk(self, ready: dict[int, Reply]) -> None:
+        """Pack waiting prompts into one chunk, adding those that it completes to `ready`."""
+        pieces: list[Piece] = []
+        forks: list[tuple[int, int]] = []
+        room = size = self._pace.chunk_for(self._packable())
+        source = None
+        while self._filling:
+            slot = self._filling[0]
+            prompt = slot.request.tokens
+            if source and source.request.tokens is prompt:
+                forks.append((source.index, slot.index))
+                slot.copy(source)
+            elif slot.unfilled:
+                if not room or (slot.cached and pieces):
+                    break
+                count = min(slot.unfilled, room)
+                pieces.append(Piece(slot.request, slot.index, slot.cached, slot.cached + count))
+                slot.cached, room = slot.cached + count, room - count
+                if slot.unfilled:
+                    break
+            source = self._filling.popleft()
+            self._running.append(slot)
+            ready[slot.index] = slot.reply
+        if pieces:
+            self._run.expect((self.slots, self.length, size))
+            self._state = self._run(steps.prefill, self._state, *chunk_of(pieces, size))
+        for pair in forks:
+            self._state = self._run(steps.fork, self._state, *np.array(pair, np.int32))
+
+    def _packable(self) -> int:
+        """How many waiting tokens could share the next chunk."""
+        total, last = 0, None
+        for slot in self._filling:
+            if slot.request.tokens is not last:
+                if total and slot.cached:
+                    break
+                total, last = total + slot.unfilled, slot.request.tokens
+        return total
+
+    def _advance(self, count: int) -> _Call | None:
+        replies = {slot: slot.reply for slot in self._running if slot.unmade}
+        if not replies:
+            return None
+        wanted = np.zeros(self.slots, bool)
+        for slot in replies:
+            wanted[slot.index] = True
+            slot.cached += min(count, slot.unmade)
+        self._state, made = self._run(steps.advance, self._state, wanted, np.int32(count))
+        made.token.copy_to_host_async()
+        return _Call(made, replies)
+
+    def _collect(self, call: _Call) -> list[Reply]:
+        replies = {slot: reply for slot, reply in call.replies.items() if not reply.finish_reason}
+        if not replies:
+            return []
+        tokens = np.asarray(call.made.token).T.tolist()
+        scored = any(reply.request.settings.scored for reply in replies.values())
+        scores = jax.device_get(call.made) if scored else None
+        for slot, reply in replies.items():
+            for step, token in enumerate(tokens[slot.index]):
+                if token < 0 or reply.finish_reason:
+                    break
+                reply.push(token)
+                if scores and reply.request.settings.scored:
+                    reply.score(*(x[step, slot.index].tolist() for x in scores[1:]))
+            if reply.finish_reason:
+                self._release(slot)
+        return list(replies.values())
+
+    def _release(self, slot: Slot) -> None:
+        (self._running if slot in self._running else self._filling).remove(slot)
+        slot.release()
+        self._free.append(slot)

@@ -1,0 +1,50 @@
+"""The steps, compiled for one decoder."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jgemma.console import console, say
+from jgemma.decode import steps
+from jgemma.modules import Decoder
+
+
+class Programs:
+    """Runs the functions of `steps` on a decoder, which is flattened once and not in each call."""
+
+    def __init__(self, decoder: Decoder):
+        self._weights, structure = jax.tree.flatten(decoder)
+        self._jitted, self._compiled = _shared(structure)
+        self._announced = False
+
+    def __call__(self, step: Callable[..., Any], *args: Any, **static: Any) -> Any:
+        return self._jitted[step](self._weights, *args, **static)
+
+    def expect(self, shape: Hashable) -> None:
+        """Explain the wait, once, if no program of this shape has run yet."""
+        if shape in self._compiled:
+            return
+        self._compiled.add(shape)
+        if not self._announced and (console.is_terminal or console.is_jupyter):
+            say("Compiling for this size of job; the next one like it starts at once.")
+        self._announced = True
+
+
+@functools.lru_cache(maxsize=32)
+def _shared(structure: Any) -> tuple[dict[Callable[..., Any], Any], set[Hashable]]:
+    """Decoders that differ only in their weights share their programs."""
+
+    def jit(step: Callable[..., Any], **options: Any) -> Any:
+        def flat(weights: list[jax.Array], *args: Any, **static: Any) -> Any:
+            return step(structure.unflatten(weights), *args, **static)
+
+        flat.__name__ = step.__name__
+        return jax.jit(flat, **options)
+
+    updates = steps.prefill, steps.fork, steps.start, steps.advance
+    jitted: dict[Callable[..., Any], Any] = {step: jit(step, donate_argnums=1) for step in updates}
+    # Keeping the unused weights puts the state where they are.
+    jitted[steps.empty] = jit(steps.empty, static_argnames="length", keep_unused=True)
+    return jitted, set()
