@@ -20,6 +20,7 @@ class Chat:
         self._templates = templates
         self._codec = codec
         self._bos = codec.vocabulary.names.get("bos_token", "")
+        self.writes_bos = any("bos_token" in source for source in templates.values())
 
     def render(
         self,
@@ -57,7 +58,7 @@ class Chat:
 
     @cached_property
     def turns(self) -> Turns:
-        return learn_turns(self._run, self._codec, self._bos)
+        return learn_turns(self._run, self._codec, self._bos if self.writes_bos else "")
 
     @cached_property
     def _markers(self) -> re.Pattern[str]:

@@ -21,7 +21,7 @@ def clean_messages(messages: Any) -> list[Message]:
     """Checked copies, with standard roles, text for content and objects for arguments."""
     if not isinstance(messages, list | tuple) or not messages:
         raise JGemmaError(
-            f"A conversation is a list of one or more messages, not {_brief(messages)}."
+            f"A conversation is a list of one or more messages, not {brief(messages)}."
         )
     cleaned = []
     for number, message in enumerate(messages, 1):
@@ -42,7 +42,7 @@ def clean_tools(tools: Any) -> Tools:
             dict(tool) if "function" in tool else {"type": "function", "function": dict(tool)}
             for tool in tools
         ]
-    raise JGemmaError(f"`tools` should be a list of JSON objects, not {_brief(tools)}.")
+    raise JGemmaError(f"`tools` should be a list of JSON objects, not {brief(tools)}.")
 
 
 def parsed(value: Any) -> Any:
@@ -95,12 +95,12 @@ def uses_tools(messages: list[Message], tools: Tools) -> bool:
 
 def _clean_message(given: Any) -> Message:
     if not isinstance(given, Mapping):
-        raise JGemmaError(f"should be an object with `role` and `content`, not {_brief(given)}.")
+        raise JGemmaError(f"should be an object with `role` and `content`, not {brief(given)}.")
     # Tables fill absent fields with null, and templates test only whether a field is there.
     message = {key: value for key, value in given.items() if value is not None}
     role = _ROLES.get(str(message.get("role")).strip().lower())
     if role is None:
-        found = f"the role {_brief(message['role'])}" if "role" in message else "no `role`"
+        found = f"the role {brief(message['role'])}" if "role" in message else "no `role`"
         raise JGemmaError(f"has {found}. Use system, user, assistant or tool.")
 
     calls = parsed(message.pop("tool_calls", None) or message.pop("function_call", None))
@@ -120,10 +120,10 @@ def _clean_message(given: Any) -> Message:
 def _clean_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise JGemmaError(f"has a tool call with no function name: {_brief(call)}.")
+        raise JGemmaError(f"has a tool call with no function name: {brief(call)}.")
     arguments = parsed(function.get("arguments") or function.get("parameters") or {})
     if not isinstance(arguments, Mapping):
-        raise JGemmaError(f"has tool arguments that are not a JSON object: {_brief(arguments)}.")
+        raise JGemmaError(f"has tool arguments that are not a JSON object: {brief(arguments)}.")
     cleaned = {"name": function["name"], "arguments": dict(arguments)}
     return {
         **({"id": call["id"]} if call.get("id") else {}),
@@ -144,12 +144,12 @@ def _text_of(content: Any) -> str:
     if isinstance(content, int | float):
         return _json(content)
     if not isinstance(content, list | tuple):
-        raise JGemmaError(f"should have text as its `content`, not {_brief(content)}.")
+        raise JGemmaError(f"should have text as its `content`, not {brief(content)}.")
     texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
     for part, text in zip(content, texts, strict=True):
         if not isinstance(text, str):
             raise JGemmaError(
-                f"has a part that is not text: {_brief(part)}. Only text is supported."
+                f"has a part that is not text: {brief(part)}. Only text is supported."
             )
     return "".join(map(str, texts))
 
@@ -158,6 +158,7 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
+    """A value as an error message quotes it."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."

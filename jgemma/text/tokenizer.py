@@ -24,7 +24,7 @@ class Tokenizer:
         self.codec = Codec(vocabulary, templates.values())
         self.chat = Chat(templates, self.codec) if templates else None
         # SmolLM2 names a BOS and never writes it; in others only the template writes it.
-        uses_bos = vocabulary.adds_bos or any("bos_token" in each for each in templates.values())
+        uses_bos = vocabulary.adds_bos or (self.chat and self.chat.writes_bos)
         names = vocabulary.names
         self.bos_id = vocabulary.added.get(names.get("bos_token", "")) if uses_bos else None
         self.eos_id = vocabulary.added.get(names.get("eos_token", ""))

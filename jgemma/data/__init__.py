@@ -1,0 +1,20 @@
+"""Rows from files, to scored tokens, to packed batches. Only packing imports grain."""
+
+from jgemma.data.examples import Example, Examples, prepare
+from jgemma.data.packing import Batch, batches, pack
+from jgemma.data.previewing import Preview, preview
+from jgemma.data.readers import Data
+from jgemma.data.summary import Summary
+
+__all__ = [
+    "Batch",
+    "Data",
+    "Example",
+    "Examples",
+    "Preview",
+    "Summary",
+    "batches",
+    "pack",
+    "prepare",
+    "preview",
+]

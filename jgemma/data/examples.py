@@ -1,0 +1,199 @@
+"""Rows to examples: token sequences that fit the length limit, with their scored tokens marked."""
+
+import datetime
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jgemma.data.readers import Data, located, read_rows
+from jgemma.data.scoring import Draft, Scorer
+from jgemma.data.shapes import Document, Text, Tokens, recognise
+from jgemma.data.summary import Summary
+from jgemma.errors import JGemmaError
+from jgemma.text import Tokenizer
+
+_BATCH_CHARACTERS = 1 << 21
+
+
+class Example(NamedTuple):
+    tokens: np.ndarray  # int32
+    scored: np.ndarray  # bool: whether the token there is predicted. The first never is.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Examples:
+    """All examples end to end. Example i runs from `offsets[i]` to `offsets[i + 1]`."""
+
+    tokens: np.ndarray
+    scored: np.ndarray
+    offsets: np.ndarray
+    summary: Summary
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        span = slice(self.offsets[index], self.offsets[index + 1])
+        return Example(self.tokens[span], self.scored[span])
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    @property
+    def total_tokens(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def largest_id(self) -> int:
+        return int(self.tokens.max())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for part in (self.offsets, self.tokens, self.scored):
+            digest.update(part.data)
+        return digest.hexdigest()
+
+
+def prepare(
+    data: Data, tokenizer: Tokenizer | None, *, max_length: int, date: datetime.date | None = None
+) -> Examples:
+    """Read and tokenise a data set. `date` is what a chat template takes for today."""
+    data = list(data) if isinstance(data, Iterator) else data
+    # Reading is much quicker than tokenising, so a bad last row is reported without the wait.
+    for _ in _documents(data, Summary(max_length)):
+        pass
+    summary = Summary(max_length)
+    tokens, scored, offsets = bytearray(), bytearray(), array("q", [0])
+    for example in stream_examples(data, tokenizer, summary, date):
+        tokens += example.tokens.data
+        scored += example.scored.data
+        offsets.append(len(scored))
+    return Examples(
+        np.frombuffer(tokens, np.int32), np.frombuffer(scored, bool), np.array(offsets), summary
+    )
+
+
+def stream_examples(
+    data: Data, tokenizer: Tokenizer | None, summary: Summary, date: datetime.date | None
+) -> Iterator[Example]:
+    """Examples in the data's order, counted in `summary` as they pass."""
+    if summary.max_length < 2:
+        raise JGemmaError(f"max_length must be at least 2, not {summary.max_length}.")
+    bos_id = tokenizer.bos_id if tokenizer else None
+    for place, row in _tokenised(_documents(data, summary), tokenizer, summary, date):
+        for example in _fitted(place, row, bos_id, summary):
+            summary.examples += 1
+            summary.tokens += len(example.tokens)
+            summary.scored += int(np.count_nonzero(example.scored))
+            yield example
+    if not summary.rows:
+        raise JGemmaError("The data has no rows.")
+    if not summary.examples:
+        lead = f"No row has a token to train on, with max_length={summary.max_length}."
+        raise JGemmaError("\n".join([lead, *summary.notes()]))
+
+
+def _documents(data: Data, summary: Summary) -> Iterator[tuple[str, Document]]:
+    for place, row in read_rows(data):
+        with located(place):
+            shape, document, unused = recognise(row)
+        summary.shapes[shape] += 1
+        summary.unused.update(unused)
+        if emptiness := _emptiness(document):
+            summary.drop(place, emptiness)
+        else:
+            yield place, document
+
+
+def _emptiness(document: Document) -> str:
+    if isinstance(document, Tokens):
+        return "" if len(document.tokens) > 1 else "fewer than two tokens"
+    if isinstance(document, Text):
+        return "" if document.text.strip() else "empty text"
+    replies = (message for message in document.messages if message["role"] == "assistant")
+    said = any(reply["content"].strip() or "tool_calls" in reply for reply in replies)
+    return "" if said else "the reply is missing or empty"
+
+
+def _tokenised(
+    documents: Iterable[tuple[str, Document]],
+    tokenizer: Tokenizer | None,
+    summary: Summary,
+    date: datetime.date | None,
+) -> Iterator[tuple[str, Tokens]]:
+    scorer = Scorer(tokenizer, date or datetime.date.today()) if tokenizer else None
+    waiting: list[tuple[str, Draft]] = []
+
+    def flush() -> Iterator[tuple[str, Tokens]]:
+        if tokenizer and waiting:
+            batch = tokenizer.codec.encode([draft.text for _, draft in waiting])
+            for (place, draft), encoded in zip(waiting, batch, strict=True):
+                with located(place):
+                    row = draft.finish(encoded)
+                yield place, row
+            waiting.clear()
+
+    size, limit = 0, 1 << 12  # Batches start small, so that a preview reads little.
+    for place, document in documents:
+        if isinstance(document, Tokens):
+            yield from flush()
+            yield place, document
+            continue
+        with located(place):
+            if scorer is None:
+                raise JGemmaError("The model has no tokenizer, so each row must give `tokens`.")
+            draft = scorer.draft(document)
+        if draft.note:
+            summary.change(place, draft.note)
+        waiting.append((place, draft))
+        size += len(draft.text)
+        if size >= limit:
+            yield from flush()
+            size, limit = 0, min(2 * limit, _BATCH_CHARACTERS)
+    yield from flush()
+
+
+def _fitted(place: str, row: Tokens, bos_id: int | None, summary: Summary) -> Iterator[Example]:
+    limit = summary.max_length
+    too_long = len(row.tokens) > limit
+    if row.scored is None:
+        if too_long:
+            summary.change(place, f"split into windows of {limit:,} tokens")
+        yield from _windows(row.tokens, limit, bos_id)
+        return
+    scored = row.scored[:limit].copy()
+    scored[:1] = False
+    if scored.any():
+        if too_long:
+            summary.change(place, f"cut to {limit:,} tokens")
+        yield Example(row.tokens[:limit], scored)
+    elif row.scored[limit:].any():
+        summary.drop(
+            place, f"the reply starts past the limit of {limit:,} tokens; raise max_length"
+        )
+    else:
+        summary.drop(place, "no token is scored")
+
+
+def _windows(tokens: np.ndarray, limit: int, bos_id: int | None) -> Iterator[Example]:
+    """Each token is scored once. A window opens with BOS, or else with the token before it."""
+    for start in range(0, len(tokens) - 1, limit - 1):
+        window = tokens[start : start + limit].copy()
+        if tokens[0] == bos_id:
+            window[0] = bos_id
+        yield Example(window, np.arange(len(window)) > 0)

@@ -1,0 +1,131 @@
+"""Examples to fixed-length rows and batches, as grain data sets with random access."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from jgemma.data.examples import Examples
+from jgemma.errors import JGemmaError
+
+if TYPE_CHECKING:
+    import grain
+
+
+class Batch(NamedTuple):
+    """int32 arrays of `[batch, length]`, or of `[length]` for one row."""
+
+    tokens: np.ndarray
+    positions: np.ndarray  # From 0 in each document.
+    segments: np.ndarray  # 1, 2, ... for the documents of a row, and 0 for padding.
+    labels: np.ndarray  # The next token, if it is scored and in the same document, or -1.
+
+
+def pack(
+    examples: Examples, *, length: int, packing: bool = True, epochs: int = 1, seed: int | None = 0
+) -> "grain.MapDataset[Batch]":
+    """Rows for `epochs` epochs, shuffled unless `seed` is None.
+
+    Every epoch has the same number of rows, and none depends on how many epochs follow it.
+    """
+    import grain
+
+    if examples.longest > length:
+        raise JGemmaError(f"An example of {examples.longest} tokens cannot fit a row of {length}.")
+    if epochs < 1:
+        raise JGemmaError(f"epochs must be at least 1, not {epochs}.")
+    return grain.MapDataset.source(_Rows(examples, length, packing, epochs, seed))
+
+
+def batches(rows: "grain.MapDataset[Batch]", batch_size: int) -> "grain.MapDataset[Batch]":
+    """Batches of one shape: the last is filled up with empty rows."""
+    if batch_size < 1:
+        raise JGemmaError(f"batch_size must be at least 1, not {batch_size}.")
+    return rows.batch(batch_size, batch_fn=partial(_stack, size=batch_size))
+
+
+def _empty(*shape: int) -> Batch:
+    return Batch(*(np.full(shape, fill, np.int32) for fill in (0, 0, 0, -1)))
+
+
+def _stack(rows: Sequence[Batch], size: int) -> Batch:
+    batch = _empty(size, len(rows[0].tokens))
+    for field, values in zip(batch, zip(*rows, strict=True), strict=True):
+        field[: len(rows)] = values
+    return batch
+
+
+class _Rows:
+    """One layout of slots serves every epoch, so the length is known without packing each.
+
+    An epoch shuffles the rows, and which of the examples of one length takes which slot.
+    grain's own packers only iterate, and give each epoch another number of rows.
+    """
+
+    def __init__(
+        self, examples: Examples, length: int, packing: bool, epochs: int, seed: int | None
+    ):
+        self._examples, self._length, self._epochs, self._seed = examples, length, epochs, seed
+        longest_first = np.argsort(-examples.lengths, kind="stable")
+        if packing:
+            row_of_slot = _best_fit(examples.lengths[longest_first].tolist(), length)
+        else:
+            row_of_slot = longest_first
+        self._slots = np.argsort(row_of_slot, kind="stable")
+        self._starts = np.concatenate([[0], np.cumsum(np.bincount(row_of_slot))])
+        self._rows = len(self._starts) - 1
+        self._plan = lru_cache(maxsize=4)(self._plan_epoch)
+
+    def __len__(self) -> int:
+        return self._rows * self._epochs
+
+    def __repr__(self) -> str:
+        # grain checks this when it restores an iterator.
+        return f"Rows({self._examples.fingerprint}, {self._length}, {self._rows}, {self._seed})"
+
+    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The order of the rows, and the example in each slot."""
+        order, ties = np.arange(self._rows), np.arange(len(self._examples))
+        if self._seed is not None:
+            random = np.random.default_rng([self._seed % 2**64, epoch])
+            order, ties = random.permutation(order), random.permutation(ties)
+        return order, np.lexsort((ties, -self._examples.lengths))[self._slots]
+
+    def __getitem__(self, index: int) -> Batch:
+        epoch, index = divmod(index, self._rows)
+        order, members = self._plan(epoch)
+        first, last = self._starts[order[index] : order[index] + 2]
+        row, start = _empty(self._length), 0
+        for segment, member in enumerate(members[first:last], 1):
+            tokens, scored = self._examples[member]
+            end = start + len(tokens)
+            row.tokens[start:end] = tokens
+            row.positions[start:end] = np.arange(len(tokens))
+            row.segments[start:end] = segment
+            row.labels[start : end - 1] = np.where(scored[1:], tokens[1:], -1)
+            start = end
+        return row
+
+
+def _best_fit(lengths: list[int], capacity: int) -> np.ndarray:
+    """The row for each length: the fullest one that still has room."""
+    rooms: list[int] = []  # The distinct amounts of free room, in order.
+    rows_with: defaultdict[int, list[int]] = defaultdict(list)
+    chosen, opened = [], 0
+    for length in lengths:
+        index = bisect_left(rooms, length)
+        if index == len(rooms):
+            row, room, opened = opened, capacity, opened + 1
+        else:
+            room = rooms[index]
+            row = rows_with[room].pop()
+            if not rows_with[room]:
+                del rooms[index]
+        if not rows_with[room - length]:
+            insort(rooms, room - length)
+        rows_with[room - length].append(row)
+        chosen.append(row)
+    return np.array(chosen)

@@ -1,0 +1,197 @@
+"""Rows from files and sequences, each with the place that an error should name."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from jgemma.errors import JGemmaError
+
+Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+_BLOCK = 1 << 20  # Characters read at a time.
+_LARGEST_ROW = 1 << 26
+
+
+class Row(NamedTuple):
+    place: str
+    value: Any
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the place in front of any error about the row there."""
+    try:
+        yield
+    except JGemmaError as error:
+        raise JGemmaError(f"{place}: {error}") from None
+    except RecursionError:
+        raise JGemmaError(f"{place}: The row is nested too deeply.") from None
+
+
+def read_rows(data: Data) -> Iterator[Row]:
+    if isinstance(data, str | os.PathLike):
+        for path in _files(Path(data).expanduser()):
+            try:
+                yield from READERS[path.suffix.lower()](path)
+            except OSError as error:
+                raise JGemmaError(f"Cannot read {path}: {error.strerror}.") from None
+    elif isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise JGemmaError(
+            f"Data should be a file, a folder or a sequence of dicts, not a {type(data).__name__}. "
+            'For a DatasetDict, pass one split, such as data["train"].'
+        )
+    else:
+        is_table = hasattr(data, "column_names")
+        for number, value in enumerate(data, 1):
+            yield Row(f"Row {number}", _without_nulls(value) if is_table else value)
+
+
+def _files(path: Path) -> list[Path]:
+    kinds = ", ".join(READERS)
+    if path.is_dir():
+        files = sorted(
+            file
+            for file in path.rglob("*")
+            if file.suffix.lower() in READERS
+            and file.is_file()
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        )
+        if not files:
+            raise JGemmaError(f"{path} holds no data files ({kinds}).")
+        return files
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a very long name.)
+        raise JGemmaError(f"There is no file or folder named {path}.")
+    if path.suffix.lower() not in READERS:
+        raise JGemmaError(f"Cannot read {path}: a data file's name must end in one of {kinds}.")
+    return [path]
+
+
+def _without_nulls(value: Any) -> Any:
+    """An Arrow table gives each object every other row's keys, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return list(map(_without_nulls, value))
+    return value
+
+
+def _open(path: Path) -> TextIO:
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _read_lines(file: TextIO, size: int, line: int) -> str:
+    """About `size` characters, as whole lines. `line` is the number of the first."""
+    text = file.read(size) + file.readline()
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line += text.count("\n", 0, error.start)
+        raise JGemmaError(
+            f"{file.name}, line {line}: The file is not UTF-8 text. Save it as UTF-8."
+        ) from None
+    return text
+
+
+def read_text(path: Path) -> Iterator[Row]:
+    """A document for each block, which bounds the tokenizer's memory."""
+    line = 1
+    with _open(path) as file:
+        while text := _read_lines(file, _BLOCK, line):
+            yield Row(f"{path}, line {line}", {"text": text})
+            line += text.count("\n")
+
+
+def read_json(path: Path) -> Iterator[Row]:
+    """Objects, one after another or in lists. People give either form either suffix."""
+    with _open(path) as file:
+        stream = _JsonStream(file)
+        while start := stream.peek():
+            if start != "[":
+                yield stream.value()
+                continue
+            stream.skip()
+            while stream.peek() not in ("]", ""):
+                yield stream.value()
+                if stream.peek() == ",":
+                    stream.skip()
+                elif stream.peek() not in ("]", ""):
+                    raise JGemmaError(f"{stream.place()}: A comma is missing before this row.")
+            if not stream.peek():
+                raise JGemmaError(f"{stream.place()}: The file ends before the list's closing ].")
+            stream.skip()
+
+
+class _JsonStream:
+    """Parses one value at a time, so that memory stays small and each value's line is known."""
+
+    _decode = json.JSONDecoder().raw_decode
+    _content = re.compile(r"[^\s\ufeff]")  # Joining files leaves byte-order marks between them.
+
+    def __init__(self, file: TextIO):
+        self._file = file
+        self._text = ""
+        self._at = 0
+        self._line = 1
+
+    def place(self) -> str:
+        return f"{self._file.name}, line {self._line}"
+
+    def peek(self) -> str:
+        """Move to the next character that is not blank. At the end it is empty."""
+        while not (found := self._content.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> Row:
+        place = self.place()
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # Blocks end between lines, so a value that is only unfinished fails at the end.
+                if error.pos < len(self._text) or not self._read_more():
+                    raise JGemmaError(f"{place}: {self._explain(error)}") from None
+            except (ValueError, RecursionError):
+                raise JGemmaError(
+                    f"{place}: The row is nested too deeply, or holds a huge number."
+                ) from None
+            else:
+                self._move(end)
+                return Row(place, value)
+
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        if not self._content.search(error.doc, error.pos):
+            return "The file ends in the middle of this row."
+        line = self._line + self._text.count("\n", self._at, error.pos)
+        cause = error.msg.removesuffix(" at")
+        return f"The row is not valid JSON ({cause} at line {line}, column {error.colno})."
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        rest = self._text[self._at :]
+        if len(rest) > _LARGEST_ROW:
+            raise JGemmaError(f"{self.place()}: The row is over {_LARGEST_ROW:,} characters long.")
+        more = _read_lines(self._file, max(_BLOCK, len(rest)), self._line + rest.count("\n"))
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+
+READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
+    ".json": read_json,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".txt": read_text,
+}

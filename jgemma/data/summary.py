@@ -1,0 +1,55 @@
+"""What preparing the data found and did."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Summary:
+    max_length: int
+    shapes: Counter[str] = field(default_factory=Counter)  # Rows read, by shape.
+    unused: Counter[str] = field(default_factory=Counter)  # Rows, by a column left out of them.
+    dropped: Counter[str] = field(default_factory=Counter)  # Rows, by reason.
+    changed: Counter[str] = field(default_factory=Counter)  # Rows kept, by what was done to them.
+    first: dict[str, str] = field(default_factory=dict)  # The first row with each such reason.
+    examples: int = 0
+    tokens: int = 0
+    scored: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.shapes.total()
+
+    def drop(self, place: str, reason: str) -> None:
+        self.dropped[reason] += 1
+        self.first.setdefault(reason, place)
+
+    def change(self, place: str, what: str) -> None:
+        self.changed[what] += 1
+        self.first.setdefault(what, place)
+
+    def notes(self) -> list[str]:
+        """A sentence for each way in which training will not see the rows as they are."""
+        lines = [
+            f"{_count(rows, 'row')} {verb}{reason} (first: {self.first[reason]})."
+            for verb, counts in (("dropped: ", self.dropped), ("", self.changed))
+            for reason, rows in counts.items()
+        ]
+        if self.unused:
+            lines.append(f"Columns not used: {', '.join(self.unused)}.")
+        return lines
+
+    def __str__(self) -> str:
+        shapes = ", ".join(
+            f"{rows:,} {name}" if len(self.shapes) > 1 else name
+            for name, rows in self.shapes.most_common()
+        )
+        total = (
+            f"Read {_count(self.rows, 'row')} ({shapes}): {_count(self.examples, 'example')}, "
+            f"{_count(self.tokens, 'token')}, {self.scored / max(self.tokens, 1):.0%} scored."
+        )
+        return "\n".join([total, *self.notes()])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
