@@ -85,7 +85,8 @@ def fold(model: Module) -> Module:
     for _, linear, _ in list(projections(model)):
         if (update := linear.update()) is not None:
             weight = linear.weight.get_value()
-            change = einsum("...r,ri->...i", update.up, update.down)
+            down, up = update.joined()
+            change = einsum("...r,ri->...i", up, down)
             linear.weight.set_value((weight.astype(jnp.float32) + change).astype(weight.dtype))
             linear.adapters = nnx.Dict()
     return model

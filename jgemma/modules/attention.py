@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 from jgemma.attention import Spans, attend
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.linear import Linear
-from jgemma.modules.norm import Norm
-from jgemma.ops.rotary import Rotation, rotate
+from jgemma.modules.norm import Norm, norm_style
+from jgemma.ops.heads import Rotation, split_heads
 
 
 class Placement(NamedTuple):
@@ -35,22 +35,19 @@ class Attention(nnx.Module):
         self.out = Linear({"o_proj": 1}, dtype, bias=bias, embed=embed, heads=layer.heads * size)
         self.q_norm = Norm(config, dtype, size) if config.head_norms else None
         self.k_norm = Norm(config, dtype, size) if config.head_norms else None
+        self.norm_style = norm_style(config)
         self.scale = layer.attention_scale
         self.softcap = config.attention_softcap
 
     def __call__(
         self, x: Float[Array, "B T D"], placement: Placement, cache: LayerCache | None
     ) -> tuple[Float[Array, "B T D"], LayerCache | None]:
-        heads = self.qkv(x)
-        q, k, v = heads[..., :-2, :], heads[..., -2, :], heads[..., -1, :]
-        q = q.reshape(*x.shape[:2], -1, q.shape[-1])
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotate(q, placement.rotation), rotate(k, placement.rotation)
+        gains = (self.q_norm.gain, self.k_norm.gain) if self.q_norm and self.k_norm else None
+        q, k, v = split_heads(self.qkv(x), placement.rotation, gains, self.norm_style)
         if cache is None:
             mixed = attend(q, k, v, placement.spans, scale=self.scale, softcap=self.softcap)
         else:
             mixed, cache = cache.attend(
                 q, k, v, placement.spans, scale=self.scale, softcap=self.softcap
             )
-        return self.out(mixed.reshape(*x.shape[:2], -1)), cache
+        return self.out(mixed.reshape(*x.shape[:2], -1)).reshape(x.shape), cache

@@ -8,6 +8,7 @@ from jgemma.config import Config, LayerConfig
 from jgemma.modules.attention import Attention, LayerCache, Placement
 from jgemma.modules.mlp import Mlp
 from jgemma.modules.norm import Norm
+from jgemma.ops.norm import add_and_norm
 
 
 class Block(nnx.Module):
@@ -22,8 +23,15 @@ class Block(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T D"], placement: Placement, cache: LayerCache | None = None
     ) -> tuple[Float[Array, "B T D"], LayerCache | None]:
-        y, cache = self.self_attn(self.attention_norm(x), placement, cache)
-        x += y if self.post_attention_norm is None else self.post_attention_norm(y)
-        y = self.mlp(self.mlp_norm(x))
-        x += y if self.post_mlp_norm is None else self.post_mlp_norm(y)
+        x, h = self._join(x, None, None, self.attention_norm)
+        y, cache = self.self_attn(h, placement, cache)
+        x, h = self._join(x, y, self.post_attention_norm, self.mlp_norm)
+        x, _ = self._join(x, self.mlp(h), self.post_mlp_norm, None)
         return x, cache
+
+    def _join(
+        self, x: Array, y: Array | None, post: Norm | None, pre: Norm | None
+    ) -> tuple[Array, Array]:
+        """Add a branch's output to the stream, and normalise the stream for the next branch."""
+        post_gain, pre_gain = (None if norm is None else norm.gain for norm in (post, pre))
+        return add_and_norm(x, y, post_gain, pre_gain, self.mlp_norm.style)

@@ -64,33 +64,27 @@ class Linear(nnx.Module):
         return math.prod(groups) * dict(self.parts)[part] * width, inputs
 
     def projection(self) -> Projection:
-        """The arrays to apply. A lone slot loses its axis."""
-        matrix = self.weight.get_value()
         bias = None if self.bias is None else self.bias.get_value()
-        update = self.update()
-        if self.shape[-3] > 1:
-            return Projection(matrix, bias, update)
-        return Projection(
-            matrix[0],
-            None if bias is None else bias[0],
-            None if update is None else LowRank(update.down, update.up[0]),
-        )
+        return Projection(self.weight.get_value(), bias, self.update())
 
     def update(self) -> LowRank | None:
-        """Every part's adapter as one block-diagonal update."""
-        adapters = [(part, self.adapters[part]) for part, _ in self.parts if part in self.adapters]
-        if not adapters:
+        """The parts' adapters, padded with zeros to one rank."""
+        if not self.adapters:
             return None
-        *groups, slots, width, _ = self.shape
-        ups = []
-        for part, adapter in adapters:
-            run = self.slots(part)
-            up = (adapter.b.get_value() * adapter.scale).reshape(*groups, -1, width, adapter.rank)
-            around = [(0, 0)] * up.ndim
-            around[-3] = (run.start, slots - run.stop)
-            ups.append(jnp.pad(up, around))
-        downs = [adapter.a.get_value() for _, adapter in adapters]
-        return LowRank(jnp.concatenate(downs), jnp.concatenate(ups, axis=-1))
+        *groups, _, width, inputs = self.shape
+        rank = max(adapter.rank for adapter in self.adapters.values())
+        downs, ups = [], []
+        for part, count in self.parts:
+            a, b = jnp.zeros((0, inputs)), jnp.zeros((self.part_shape(part)[0], 0))
+            if part in self.adapters:
+                adapter = self.adapters[part]
+                a, b = adapter.a.get_value(), adapter.b.get_value() * adapter.scale
+            spare = (0, rank - len(a))
+            downs.append(jnp.pad(a, [spare, (0, 0)]))
+            ups.append(jnp.pad(b, [(0, 0), spare]).reshape(*groups, count, width, rank))
+        owners = tuple(index for index, (_, count) in enumerate(self.parts) for _ in range(count))
+        return LowRank(jnp.stack(downs), jnp.concatenate(ups, axis=-3), owners)
 
     def __call__(self, x: Float[Array, "*N In"]) -> Float[Array, "..."]:
+        """`[*N, *groups, slots, width]`."""
         return project(x, self.projection())

@@ -19,4 +19,5 @@ class Mlp(nnx.Module):
         self.activation = config.activation
 
     def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-        return gated_mlp(x, self.gate_up.projection(), self.down.projection(), self.activation)
+        projections = self.gate_up.projection(), self.down.projection()
+        return gated_mlp(x.reshape(-1, x.shape[-1]), *projections, self.activation).reshape(x.shape)

@@ -6,14 +6,21 @@ from jaxtyping import Array, Float
 
 from jgemma.config import Config
 from jgemma.modules.weight import weight
-from jgemma.ops.norm import rms_norm
+from jgemma.ops.norm import NormStyle, add_and_norm
+
+
+def norm_style(config: Config) -> NormStyle:
+    return NormStyle(config.norm_offset, config.norm_epsilon)
 
 
 class Norm(nnx.Module):
     def __init__(self, config: Config, dtype: DTypeLike, size: int | None = None):
         self.weight = weight(dtype, features=size or config.hidden_size)
-        self.offset = config.norm_offset
-        self.epsilon = config.norm_epsilon
+        self.style = norm_style(config)
+
+    @property
+    def gain(self) -> Float[Array, "D"]:
+        return self.weight.get_value()
 
     def __call__(self, x: Float[Array, "*N D"]) -> Float[Array, "*N D"]:
-        return rms_norm(x, self.weight.get_value(), offset=self.offset, epsilon=self.epsilon)
+        return add_and_norm(x, None, None, self.gain, self.style)[1]

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jgemma.config import Rope
-from jgemma.ops.rotary import Rotation
+from jgemma.ops.heads import Rotation
 
 
 def rotation(rope: Rope, positions: Int[Array, "B T"], lengths: Int[Array, "B #T"]) -> Rotation:

@@ -1,32 +1,92 @@
-"""A frozen weight and its low-rank update, applied together."""
+"""A weight and its low-rank update, applied together.
 
-from typing import NamedTuple
+The update is never folded into the weight: rounding the sum to bfloat16 would erase a small one.
+"""
 
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jgemma.ops.matmul import einsum
+from jgemma.ops.matmul import einsum, times_weight
 
 
-class LowRank(NamedTuple):
-    """The update `up @ down`, in float32 and already scaled."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """Float32 adapters of one rank, scaled. The outputs in slot `s` use `down[parts[s]]`."""
 
-    down: Float[Array, "R In"]
-    up: Float[Array, "*Out R"]
+    down: Float[Array, "P R In"]
+    up: Float[Array, "*groups slots width R"]
+    parts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def joined(self) -> tuple[Float[Array, "PR In"], Float[Array, "*groups slots width PR"]]:
+        """All parts as one update, `up @ down`, in which `up` is block-diagonal."""
+        owns = np.equal.outer(self.parts, range(len(self.down)))[:, None, :, None]
+        up = jnp.where(owns, self.up[..., None, :], 0).reshape(*self.up.shape[:-1], -1)
+        return self.down.reshape(-1, self.down.shape[-1]), up
 
 
-class Projection(NamedTuple):
-    weight: Float[Array, "*Out In"]
-    bias: Float[Array, "*Out"] | None = None
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    weight: Float[Array, "*groups slots width In"]
+    bias: Float[Array, "*groups slots width"] | None = None
     update: LowRank | None = None
 
 
 def project(x: Float[Array, "*N In"], projection: Projection) -> Float[Array, "..."]:
-    weight, bias, update = projection
-    out = "abc"[: weight.ndim - 1]
-    spec = f"...i,{out}i->...{out}"
-    y = einsum(spec, x, weight)
-    if update is not None:
-        # Never folded into the weight: rounding the sum to bfloat16 would erase a small update.
-        low = einsum("...i,ri->...r", x, update.down.astype(x.dtype))
-        y += einsum(spec, low, update.up.astype(x.dtype))
-    return y if bias is None else y + bias
+    """`[*N, *groups, slots, width]`."""
+    down, up = projection.update.joined() if projection.update else (None, None)
+    y, _ = adapted(x.reshape(-1, x.shape[-1]), projection, down=down, up=up)
+    return y.reshape(*x.shape[:-1], *y.shape[1:])
+
+
+def adapted(
+    x: Float[Array, "N In"],
+    projection: Projection,
+    *,
+    down: Float[Array, "R In"] | None = None,
+    low: Float[Array, "N R"] | None = None,
+    up: Float[Array, "*Out R"] | None = None,
+) -> tuple[Array, Array | None]:
+    """`(x @ weight.T + bias + low @ up.T, low)`, where `low` is given or is `x @ down.T`.
+
+    A caller that has a cheaper way to apply one half of the update leaves that half out.
+    """
+    y, low = _adapted(x, projection.weight, down, low, up)
+    return y if projection.bias is None else y + projection.bias, low
+
+
+@jax.custom_vjp
+def _adapted(x: Array, weight: Any, down: Any, low: Any, up: Any) -> tuple[Array, Any]:
+    if down is not None:
+        low = einsum("ni,ri->nr", x, down.astype(x.dtype))
+    return times_weight(x, weight, None if up is None else (low, up.astype(x.dtype))), low
+
+
+def _forward(x: Array, weight: Any, down: Any, low: Any, up: Any) -> tuple[Any, Any]:
+    y, low = _adapted.fun(x, weight, down, low, up)
+    return (y, low), (x, weight, down, low, up)
+
+
+def _backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    (x, weight, down, low, up), (dy, d_low) = saved, cotangents
+    out = "abc"[: dy.ndim - 1]
+    d_down = d_up = update = None
+    if up is not None:
+        d_low += einsum(f"n{out},{out}r->nr", dy, up.astype(dy.dtype))
+        d_up = einsum(f"n{out},nr->{out}r", dy, low, up.dtype)
+    if down is not None:
+        d_down = einsum("nr,ni->ri", d_low, x, down.dtype)
+        update, d_low = (d_low, down.astype(dy.dtype)), None
+    dx = times_weight(dy, weight, update, backward=True)
+    # For a frozen weight nothing reads this, and the compiler drops it.
+    d_weight = einsum(f"n{out},ni->{out}i", dy, x)
+    return dx, d_weight, d_down, d_low, d_up
+
+
+_adapted.defvjp(_forward, _backward)

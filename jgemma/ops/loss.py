@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jgemma import backend
 from jgemma.ops.matmul import einsum
 
 # Rows of logits that exist at once. A CPU gains little from more; a GPU needs them to stay busy.
@@ -38,15 +39,31 @@ def log_probs(
     )
 
 
-def _chunk_terms(logits: Array, labels: Array, softcap: float | None) -> tuple[Array, Array]:
-    """Each label's log-probability, and its gradient with respect to the raw logits."""
+def label_terms(logits: Array, labels: Array, softcap: float | None, slopes: bool) -> Any:
+    """Each label's log-probability, and its gradient to the raw logits as `scales * slopes`."""
+
+    def kernel(logits: Array, labels: Array) -> Any:
+        from jgemma.triton import loss
+
+        return loss.label_terms(logits, labels, softcap, slopes)
+
+    return backend.choose(
+        logits,
+        labels,
+        triton=kernel if logits.dtype == jnp.bfloat16 else None,
+        xla=functools.partial(definition, softcap=softcap, slopes=slopes),
+    )
+
+
+def definition(logits: Array, labels: Array, softcap: float | None, slopes: bool) -> Any:
     capped = softcapped(logits, softcap)
     total = jax.nn.logsumexp(capped, axis=-1, keepdims=True)
     picked = softcapped(jnp.take_along_axis(logits, labels[:, None], axis=-1), softcap)
     slope = (jnp.arange(logits.shape[-1]) == labels[:, None]) - jnp.exp(capped - total)
     if softcap is not None:
         slope *= 1 - jnp.square(capped / softcap)
-    return (picked - total)[:, 0], slope.astype(logits.dtype)
+    values = (picked - total)[:, 0]
+    return values, jnp.ones_like(values), slope.astype(logits.dtype) if slopes else None
 
 
 def _sweep(
@@ -72,11 +89,13 @@ def _sweep(
             return array.at[rows].get(mode="fill", fill_value=0)
 
         states = gather(hidden)
-        value, slope = _chunk_terms(einsum("nd,vd->nv", states, head), gather(labels), softcap)
+        logits = einsum("nd,vd->nv", states, head)
+        value, scale, slope = label_terms(logits, gather(labels), softcap, slopes)
         if slopes:
-            to_hidden = to_hidden.at[rows].set(einsum("nv,vd->nd", slope, head), mode="drop")
+            rise = einsum("nv,vd->nd", slope, head, jnp.float32) * scale[:, None]
+            to_hidden = to_hidden.at[rows].set(rise.astype(hidden.dtype), mode="drop")
         if cotangent is not None:
-            weighted = (states * gather(cotangent)[:, None]).astype(states.dtype)
+            weighted = (states * (scale * gather(cotangent))[:, None]).astype(states.dtype)
             to_head += einsum("nv,nd->vd", slope, weighted, jnp.float32)
         return values.at[rows].set(value, mode="drop"), to_hidden, to_head
 

@@ -1,17 +1,94 @@
-"""The gated MLP."""
+"""The gated MLP.
+
+Its wide arrays are the largest in a block, so the halves of the adapters that touch them are
+applied inside the gate, and the gate's output is made again in the backward pass, not kept.
+"""
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jgemma.ops.linear import Projection, project
+from jgemma import backend
+from jgemma.ops.linear import Projection, adapted, project
+from jgemma.ops.matmul import einsum
 
-ACTIVATIONS = {"gelu": jax.nn.gelu, "silu": jax.nn.silu}
+_ACTIVATIONS = {"gelu": jax.nn.gelu, "silu": jax.nn.silu}
+_LARGEST_FUSED_RANK = 64
 
 
 def gated_mlp(
-    x: Float[Array, "*N D"], gate_up: Projection, down: Projection, activation: str
-) -> Float[Array, "*N D"]:
-    """`gate_up` has outputs `[2, F]`, and `down` has outputs `[D]`."""
-    gate, up = jnp.unstack(project(x, gate_up).astype(jnp.float32), axis=-2)
-    return project((ACTIVATIONS[activation](gate) * up).astype(x.dtype), down)
+    x: Float[Array, "N D"], gate_up: Projection, down: Projection, activation: str
+) -> Float[Array, "N D"]:
+    """`down(activation(gate(x)) * up(x))`."""
+    first, second = gate_up.update, down.update
+    if not (first and second and first.up.shape[-1] == second.up.shape[-1] <= _LARGEST_FUSED_RANK):
+        return project(gate(project(x, gate_up), None, activation)[0], down)[:, 0]
+    wide, low = adapted(x, gate_up, down=first.down.reshape(-1, x.shape[-1]))
+    assert low is not None
+    adapters = low.reshape(len(x), 2, -1), first.up, second.down[0]
+    hidden, low = gate(wide, adapters, activation)
+    return adapted(hidden, down, low=low, up=second.up)[0][:, 0]
+
+
+def gate(wide: Float[Array, "N 2 F"], adapters: Any, activation: str) -> tuple[Array, Any]:
+    """The gate's output `[N, F]`, and its product with the next adapter.
+
+    `adapters` is None, or `(low [N, 2, R], up [2, F, R], down [R, F])`: `low @ up.T` is added to
+    `wide` first, and the second result is the first times `down.T`.
+    """
+    return backend.choose(
+        wide,
+        adapters,
+        triton=functools.partial(_fused, activation) if wide.dtype == jnp.bfloat16 else None,
+        xla=jax.checkpoint(functools.partial(definition, activation)),
+    )
+
+
+def definition(activation: str, wide: Array, adapters: Any) -> tuple[Array, Any]:
+    dtype = wide.dtype
+    halves = [half.astype(jnp.float32) for half in jnp.unstack(wide, axis=1)]
+    if adapters is not None:
+        low, up, down = (array.astype(dtype) for array in adapters)
+        halves = [half + einsum("nr,fr->nf", low[:, i], up[i]) for i, half in enumerate(halves)]
+    out = (_ACTIVATIONS[activation](halves[0]) * halves[1]).astype(dtype)
+    return out, None if adapters is None else einsum("nf,rf->nr", out, down)
+
+
+def _for_kernel(array: Array, dtype: Any) -> Array:
+    """The kernel wants the rank last, and a power of two that tensor cores take."""
+    rank = array.shape[-1]
+    spare = max(1 << (rank - 1).bit_length(), 16) - rank
+    return jnp.pad(array.astype(dtype), [(0, 0)] * (array.ndim - 1) + [(0, spare)])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(activation: str, wide: Array, adapters: Any) -> tuple[Array, Any]:
+    return _forward(activation, wide, adapters)[0]
+
+
+def _forward(activation: str, wide: Array, adapters: Any) -> tuple[Any, Any]:
+    from jgemma.triton import glu
+
+    if adapters is None:
+        return glu.forward(wide, None, None, None, activation), (wide, None, None, None)
+    low, up, down = adapters
+    inputs = wide, *(_for_kernel(array, wide.dtype) for array in (low, up, down.T))
+    out, next_low = glu.forward(*inputs, activation=activation)
+    return (out, next_low[:, : len(down)]), inputs
+
+
+def _backward(activation: str, inputs: Any, cotangents: Any) -> tuple[Array, Any]:
+    from jgemma.triton import glu
+
+    d_out, d_next_low = cotangents
+    if d_next_low is None:
+        return glu.backward(*inputs, d_out, None, activation)[0], None
+    d_wide, *thin = glu.backward(*inputs, d_out, _for_kernel(d_next_low, d_out.dtype), activation)
+    d_low, d_up, d_down_t = (array[..., : d_next_low.shape[-1]] for array in thin)
+    return d_wide, (d_low, d_up, d_down_t.T)
+
+
+_fused.defvjp(_forward, _backward)

@@ -1,13 +1,79 @@
-"""Root-mean-square normalisation."""
+"""Root-mean-square normalisation, and the residual sum that goes with it."""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jgemma import backend
 
-def rms_norm(
-    x: Float[Array, "*N D"], weight: Float[Array, "D"], *, offset: float, epsilon: float
-) -> Float[Array, "*N D"]:
+Gain = Float[Array, "D"] | None
+
+
+class NormStyle(NamedTuple):
+    offset: float
+    """A norm scales by this plus its weight."""
+    epsilon: float
+
+
+def rms_norm(x: Float[Array, "*N D"], gain: Gain, style: NormStyle) -> Float[Array, "*N D"]:
+    """Computed in float32. With no `gain` there is no norm."""
+    if gain is None:
+        return x
     wide = x.astype(jnp.float32)
-    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
-    return (wide * (offset + weight.astype(jnp.float32))).astype(x.dtype)
+    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + style.epsilon)
+    return (wide * (style.offset + gain.astype(jnp.float32))).astype(x.dtype)
+
+
+def add_and_norm(
+    x: Float[Array, "*N D"], y: Float[Array, "*N D"] | None, post: Gain, pre: Gain, style: NormStyle
+) -> tuple[Float[Array, "*N D"], Any]:
+    """`x + rms_norm(y, post)`, and that sum normalised by `pre` (None if `pre` is)."""
+    return backend.choose(
+        x,
+        y,
+        post,
+        pre,
+        triton=functools.partial(_fused, style)
+        if x.dtype == jnp.bfloat16 and (post is not None or pre is not None)
+        else None,
+        xla=functools.partial(definition, style),
+    )
+
+
+def definition(style: NormStyle, x: Array, y: Any, post: Gain, pre: Gain) -> tuple[Array, Any]:
+    norm = jax.checkpoint(rms_norm, static_argnums=2)  # Or its float32 steps would all be kept.
+    x = x if y is None else x + norm(y, post, style)
+    return x, None if pre is None else norm(x, pre, style)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(style: NormStyle, x: Array, y: Any, post: Gain, pre: Gain) -> tuple[Array, Any]:
+    from jgemma.triton import norm
+
+    return norm.forward(x, y, post, pre, *style)
+
+
+def _forward(style: NormStyle, x: Array, y: Any, post: Gain, pre: Gain) -> tuple[Any, Any]:
+    total, h = _fused.fun(style, x, y, post, pre)
+    return (total, h), (total, y, post, pre)
+
+
+def _backward(style: NormStyle, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    from jgemma.triton import norm
+
+    (total, y, post, pre), (d_total, d_h) = saved, cotangents
+    dx, dy = norm.backward(d_total, d_h, total, y, post, pre, *style)
+
+    def to_gain(x: Array, gain: Gain, d_out: Array) -> Gain:
+        """Left to XLA, which drops it when the gain is frozen."""
+        if gain is None:
+            return None
+        return jax.vjp(lambda gain: rms_norm(x, gain, style), gain)[1](d_out)[0]
+
+    return dx, None if y is None else dy, to_gain(y, post, dx), to_gain(total, pre, d_h)
+
+
+_fused.defvjp(_forward, _backward)

@@ -1,0 +1,72 @@
+"""From the fused projection to the queries, keys and values that attention takes."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jgemma import backend
+from jgemma.ops.norm import NormStyle, rms_norm
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "B T half"]
+    sin: Float[Array, "B T half"]
+
+
+def split_heads(
+    fused: Float[Array, "B T Hkv slots D"],
+    rotation: Rotation,
+    gains: tuple[Array, Array] | None,
+    style: NormStyle,
+) -> tuple[Array, Array, Array]:
+    """Q, K and V. Each head of Q and K is normalised by its one of `gains`, then rotated."""
+    size = fused.shape[-1]
+    fits = fused.dtype == jnp.bfloat16 and size & (size - 1) == 0
+    return backend.choose(
+        fused,
+        rotation,
+        gains,
+        triton=functools.partial(_fused, style) if fits else None,
+        xla=jax.checkpoint(functools.partial(definition, style)),
+    )
+
+
+def definition(style: NormStyle, fused: Array, rotation: Rotation, gains: Any) -> Any:
+    cos, sin = (part[:, :, None] for part in rotation)
+
+    def turned(x: Array, gain: Array | None) -> Array:
+        first, second = jnp.split(rms_norm(x.astype(jnp.float32), gain, style), 2, axis=-1)
+        halves = [first * cos - second * sin, second * cos + first * sin]
+        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+
+    batch, length, _, slots, size = fused.shape
+    parts = jnp.split(fused, [slots - 2, slots - 1], axis=3)
+    q, k, v = (part.reshape(batch, length, -1, size) for part in parts)
+    q_gain, k_gain = gains or (None, None)
+    return turned(q, q_gain), turned(k, k_gain), v
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(style: NormStyle, fused: Array, rotation: Rotation, gains: Any) -> Any:
+    from jgemma.triton import heads
+
+    return heads.forward(fused, rotation, gains, *style)
+
+
+def _forward(style: NormStyle, *inputs: Any) -> tuple[Any, Any]:
+    return _fused.fun(style, *inputs), inputs
+
+
+def _backward(style: NormStyle, inputs: Any, d_heads: Any) -> tuple[Any, ...]:
+    from jgemma.triton import heads
+
+    fused, rotation, gains = inputs
+    # Left to XLA, which drops it when the gains are frozen.
+    (d_gains,) = jax.vjp(functools.partial(definition, style, fused, rotation), gains)[1](d_heads)
+    return heads.backward(d_heads, *inputs, *style), None, d_gains
+
+
+_fused.defvjp(_forward, _backward)

@@ -1,0 +1,22 @@
+"""Supervised fine-tuning: predict each scored token."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jgemma.modules import Recompute
+from jgemma.ops.loss import log_probs
+
+
+def next_token_loss(
+    model: Any, batch: Any, recompute: Recompute | None = None
+) -> tuple[Array, Array]:
+    """The summed loss of a `jgemma.data.Batch`, and the number of tokens that it scores.
+
+    `model` is a `Model` or its decoder.
+    """
+    decoder = getattr(model, "decoder", model)
+    hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute)
+    scores = log_probs(hidden, decoder.head, batch.labels, softcap=decoder.config.logit_softcap)
+    return -scores.sum(), jnp.sum(batch.labels >= 0)

@@ -1,0 +1,107 @@
+"""From the fused projection to Q, K and V in one pass: split, normalise and rotate.
+
+A program holds a few tokens of one key head's group, and each head as its two halves.
+"""
+
+from typing import Any
+
+import jax
+import triton
+import triton.language as tl
+
+from jgemma.triton.launch import launch
+from jgemma.triton.norm import normalise, normalise_backward
+
+TOKENS = 4
+
+
+@triton.jit
+def _swap_halves(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    first, second = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, BLOCK // 2)), (0, 2, 1)))
+    return tl.reshape(tl.permute(tl.join(second, first), (0, 2, 1)), x.shape)
+
+
+@triton.jit
+def split_heads(
+    Fused: tl.tensor,
+    Cos: tl.tensor,
+    Sin: tl.tensor,
+    QGain: tl.tensor,
+    KGain: tl.tensor,
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    dFused: tl.tensor,
+    count: tl.tensor,
+    OFFSET: tl.constexpr,
+    EPSILON: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """Forward if `dFused` is None. Otherwise Q, K and V hold their gradients, and are read."""
+    tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    group = tokens * tl.num_programs(1) + tl.program_id(1)
+    columns = tl.arange(0, SIZE)[None, :]
+    live = tokens < count
+    angles = tokens * (SIZE // 2) + tl.max_contiguous(columns % (SIZE // 2), [1, SIZE // 2])
+    cos = tl.load(Cos + angles, live)
+    sin = tl.load(Sin + angles, live) * tl.where(columns < SIZE // 2, -1.0, 1.0)
+    for slot in tl.static_range(GROUP + 2):
+        fused = (group * (GROUP + 2) + slot) * SIZE + columns
+        if slot < GROUP:
+            head = Q + (group * GROUP + slot) * SIZE + columns
+        else:
+            head = (K if slot == GROUP else V) + group * SIZE + columns
+        if QGain is not None:
+            gain = tl.load((QGain if slot < GROUP else KGain) + columns).to(tl.float32) + OFFSET
+        if dFused is None:
+            x = tl.load(Fused + fused, live).to(tl.float32)
+            if slot <= GROUP:
+                if QGain is not None:
+                    x = normalise(x, gain, SIZE, EPSILON)
+                x = x * cos + _swap_halves(x, SIZE) * sin
+            tl.store(head, x, live)
+        else:
+            dx = tl.load(head, live).to(tl.float32)
+            if slot <= GROUP:
+                dx = dx * cos - _swap_halves(dx, SIZE) * sin
+                if QGain is not None:
+                    x = tl.load(Fused + fused, live).to(tl.float32)
+                    dx = normalise_backward(dx, x, gain, SIZE, EPSILON)
+            tl.store(dFused + fused, dx, live)
+
+
+def _run(shape: tuple[int, ...], *operands: Any, **keywords: Any) -> Any:
+    batch, length, kv_heads, slots, size = shape
+    tokens = max(TOKENS * 256 // size, 1)
+    return launch(
+        split_heads,
+        *operands,
+        grid=(triton.cdiv(batch * length, tokens), kv_heads),
+        count=batch * length,
+        GROUP=slots - 2,
+        SIZE=size,
+        TOKENS=tokens,
+        **keywords,
+    )
+
+
+def forward(fused: Any, rotation: Any, gains: Any, offset: float, epsilon: float) -> Any:
+    batch, length, kv_heads, slots, size = fused.shape
+    q, k = (
+        jax.ShapeDtypeStruct((batch, length, heads, size), fused.dtype)
+        for heads in (kv_heads * (slots - 2), kv_heads)
+    )
+    operands = fused, *rotation, *(gains or (None, None))
+    return _run(
+        fused.shape, *operands, dFused=None, outputs=(q, k, k), OFFSET=offset, EPSILON=epsilon
+    )
+
+
+def backward(
+    d_heads: Any, fused: Any, rotation: Any, gains: Any, offset: float, epsilon: float
+) -> Any:
+    operands = fused if gains else None, *rotation, *(gains or (None, None)), *d_heads
+    like = jax.ShapeDtypeStruct(fused.shape, fused.dtype)
+    return _run(fused.shape, *operands, outputs=like, OFFSET=offset, EPSILON=epsilon)

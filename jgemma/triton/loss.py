@@ -1,0 +1,101 @@
+"""A row of logits to its label's log-probability and that number's gradient, in one pass.
+
+Exponentials are taken relative to the label's logit, so no maximum is needed first, and they are
+left unnormalised: the caller scales the product with the head, which is far smaller.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jgemma.triton.launch import launch
+from jgemma.triton.math import tanh
+
+BLOCK, WARPS = 8192, 16
+
+
+@triton.jit
+def _capped(raw: tl.tensor, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The logit, and its slope."""
+    logit, slope = raw.to(tl.float32), 1.0
+    if SOFTCAP is not None:
+        t = tanh(logit * (1 / SOFTCAP))
+        logit, slope = SOFTCAP * t, 1 - t * t
+    return logit, slope
+
+
+@triton.jit
+def _sweep(
+    Logits: tl.tensor,
+    Slopes: tl.tensor,
+    label: tl.tensor,
+    shift: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sum of `exp(logit - shift)` over all but the label, and the largest of those logits."""
+    total = tl.zeros((BLOCK,), tl.float32)
+    largest = tl.full((BLOCK,), float("-inf"), tl.float32)
+    for start in range(0, SIZE, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        logit, slope = _capped(tl.load(Logits + columns, columns < SIZE), SOFTCAP)
+        logit = tl.where((columns < SIZE) & (columns != label), logit, float("-inf"))
+        weight = tl.exp(logit - shift)
+        total += weight
+        largest = tl.maximum(largest, logit)
+        if Slopes is not None:
+            tl.store(Slopes + columns, -weight * slope, columns < SIZE)
+    return tl.sum(total), tl.max(largest)
+
+
+@triton.jit
+def label_log_prob(
+    Logits: tl.tensor,
+    Labels: tl.tensor,
+    Values: tl.tensor,
+    Scales: tl.tensor,
+    Slopes: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    Logits += row * SIZE
+    if Slopes is not None:
+        Slopes += row * SIZE
+    label = tl.load(Labels + row)
+    logit, slope = _capped(tl.load(Logits + label), SOFTCAP)
+    shift = logit
+    others, largest = _sweep(Logits, Slopes, label, shift, SOFTCAP, SIZE, BLOCK)
+    if largest > logit + 60:  # So unlikely a label that the sums come near to overflow.
+        shift = largest
+        others, largest = _sweep(Logits, Slopes, label, shift, SOFTCAP, SIZE, BLOCK)
+    total = others + tl.exp(logit - shift)
+    tl.store(Values + row, logit - shift - tl.log(total))
+    tl.store(Scales + row, 1 / total)
+    if Slopes is not None:
+        tl.debug_barrier()  # Another thread wrote this entry during the sweep.
+        tl.store(Slopes + label, others * slope)
+
+
+def label_terms(logits: Any, labels: Any, softcap: float | None, slopes: bool) -> Any:
+    """Log-probabilities; then scales and slopes, whose product is the gradient to `logits`."""
+    rows, size = logits.shape
+    column = jax.ShapeDtypeStruct((rows,), jnp.float32)
+    wide = jax.ShapeDtypeStruct(logits.shape, logits.dtype) if slopes else None
+    return launch(
+        label_log_prob,
+        logits,
+        labels,
+        outputs=(column, column, wide),
+        grid=(rows,),
+        warps=WARPS,
+        SOFTCAP=softcap,
+        SIZE=size,
+        BLOCK=min(BLOCK, triton.next_power_of_2(size)),
+        **({} if slopes else {"Slopes": None}),
+    )

@@ -1,0 +1,78 @@
+"""Each fused operation as a function, its XLA definition, and random inputs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgemma.ops import heads, loss, mlp, norm
+
+STYLE = norm.NormStyle(1.0, 1e-6)
+
+
+def draw(*shape, scale=1.0, dtype=jnp.bfloat16):
+    values = np.random.default_rng([*shape, int(scale * 1000)]).normal(0, scale, shape)
+    return jnp.asarray(values.astype(jnp.bfloat16).astype(dtype))
+
+
+def add_and_norm(rows, size, branch, post, pre):
+    inputs = (
+        draw(rows, size),
+        draw(rows, size, scale=3) if branch else None,
+        draw(size, scale=0.3) if post else None,
+        draw(size, scale=0.4) if pre else None,
+    )
+    fused = functools.partial(norm.add_and_norm, style=STYLE)
+    return fused, functools.partial(norm.definition, STYLE), inputs
+
+
+def split_heads(length, kv_heads, group, size, normed):
+    angles = draw(2, length, size // 2, scale=3, dtype=jnp.float32)
+    rotation = heads.Rotation(jnp.cos(angles), jnp.sin(angles))
+    gains = (draw(size, scale=0.3), draw(size, scale=0.4)) if normed else None
+    return (
+        lambda fused, gains: heads.split_heads(fused, rotation, gains, STYLE),
+        lambda fused, gains: heads.definition(STYLE, fused, rotation, gains),
+        (draw(2, length, kv_heads, group + 2, size), gains),
+    )
+
+
+def gate(rows, width, rank, activation):
+    thin = functools.partial(draw, scale=0.2, dtype=jnp.float32)
+    adapters = (draw(rows, 2, rank), thin(2, width, rank), thin(rank, width)) if rank else None
+    fused = functools.partial(mlp.gate, activation=activation)
+    inputs = draw(rows, 2, width, scale=2), adapters
+    return fused, functools.partial(mlp.definition, activation), inputs
+
+
+def log_probs(rows, size, vocabulary, softcap):
+    labels = jnp.asarray(np.random.default_rng(0).integers(-vocabulary, vocabulary, rows))
+
+    def whole(hidden, head):
+        logits = loss.softcapped(jnp.matmul(hidden, head.T, precision="highest"), softcap)
+        return jnp.where(labels >= 0, jax.nn.log_softmax(logits)[jnp.arange(rows), labels], 0)
+
+    chunked = functools.partial(loss.log_probs, labels=labels, softcap=softcap, chunk=rows // 4)
+    return chunked, whole, (draw(rows, size), draw(vocabulary, size, scale=size**-0.5))
+
+
+def with_gradients(function):
+    """Outputs, and gradients for cotangents that are the same in any type."""
+
+    def run(*inputs):
+        outputs, pullback = jax.vjp(function, *inputs)
+        cotangents = jax.tree.map(lambda y: draw(*y.shape, scale=0.7, dtype=y.dtype), outputs)
+        return outputs, pullback(cotangents)
+
+    return run
+
+
+def assert_close_to_float32(fused, definition, inputs, tolerance=1e-2):
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
+    got, want = jax.jit(with_gradients(fused))(*inputs), jax.jit(with_gradients(definition))(*wide)
+    for (path, ours), theirs in zip(
+        jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True
+    ):
+        error = np.linalg.norm(np.float32(ours) - np.asarray(theirs)) / np.linalg.norm(theirs)
+        assert error < tolerance, jax.tree_util.keystr(path)
