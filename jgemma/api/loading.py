@@ -4,15 +4,18 @@ import dataclasses
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jgemma import text
 from jgemma.config import Config
 from jgemma.console import say
 from jgemma.errors import JGemmaError
-from jgemma.formats import description
-from jgemma.formats.location import Location, locate
+from jgemma.formats import description, hf
+from jgemma.formats.checkpoint import float_type
+from jgemma.formats.location import ADAPTER_CONFIG, Location, locate
 from jgemma.formats.source import Source, fingerprint, last_modified
+from jgemma.text.files import read_json
 
 if TYPE_CHECKING:
     from jax.typing import DTypeLike
@@ -31,6 +34,11 @@ def load(
     revision: str | None = None,
     token: str | None = None,
 ) -> "Model":
+    """Load a hub model, or a folder that holds a model, a PEFT adapter or an export.
+
+    `dtype` defaults to bfloat16 on an accelerator and float32 on a CPU. `adapter` is a PEFT
+    folder or hub id. `max_length` lowers the context. `revision` and `token` are for the Hub.
+    """
     base, tuned = _find(source, adapter, revision, token)
     stored_config = description.read_config(base)
     config = _limited(stored_config, max_length)
@@ -40,11 +48,15 @@ def load(
         tokenizer = thread.submit(_tokenizer, base, tuned)
 
         from jgemma.api.model import Model
-        from jgemma.formats import hf, streaming
+        from jgemma.formats import factors, opening, orbax, peft, streaming
 
         dtype = _weight_type(dtype)
-        checkpoint = hf.read(base)
-        decoder = streaming.read_decoder(checkpoint, config, dtype, base.name)
+        adapters = {} if tuned is None else peft.read(tuned, config)
+        checkpoint = opening.open_weights(base)
+        if isinstance(checkpoint, orbax.Orbax) and (saved := checkpoint.adapters()):
+            if tuned is not None:
+                say(f"Using the adapters of {tuned.name} in place of those in {base.name}.")
+            adapters = adapters or saved
         record = Source(
             base.name,
             base.revision,
@@ -52,10 +64,12 @@ def load(
             fingerprint(checkpoint, stored_config),
             adapter=None if tuned is None else tuned.folder,
             companions=companions,
+            weights=tuple(checkpoint.paths),
             modified=last_modified(checkpoint),
             generation_json=json.dumps(generation),
         )
-        return Model(decoder, tokenizer.result(), record)
+        decoder = streaming.read_decoder(checkpoint, config, dtype, base.name)
+        return Model(factors.attach(decoder, adapters), tokenizer.result(), record)
 
 
 def load_config(
@@ -85,7 +99,33 @@ def _find(
     source: Name, adapter: Name | None, revision: str | None, token: str | None
 ) -> tuple[Location, Location | None]:
     """Where the base model is, and where its PEFT adapter is, if it has one."""
-    return locate(source, revision, token), None
+    found = locate(source, revision, token)
+    if ADAPTER_CONFIG in found.files:
+        if adapter is not None:
+            raise JGemmaError(
+                f"{found.name} is an adapter itself. Name a base model as the source."
+            )
+        found.fetch([ADAPTER_CONFIG])
+        return found if found.files & {hf.SINGLE, hf.INDEX} else _base_of(found), found
+    if adapter is None:
+        return found, None
+    tuned = locate(adapter, token=token)
+    if not tuned.fetch([ADAPTER_CONFIG]):
+        raise JGemmaError(f"{tuned.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
+    return found, tuned
+
+
+def _base_of(adapter: Location) -> Location:
+    settings = read_json(adapter.folder / ADAPTER_CONFIG)
+    advice = f"Name the base yourself: jgemma.load(BASE, adapter={adapter.name!r})."
+    if not isinstance(name := settings.get("base_model_name_or_path"), str) or not name:
+        raise JGemmaError(f"The adapter {adapter.name} does not name its base model. {advice}")
+    try:
+        return locate(
+            name, None if Path(name).is_dir() else settings.get("revision"), adapter.token
+        )
+    except JGemmaError as error:
+        raise JGemmaError(f"Cannot find the base of {adapter.name}. {error} {advice}") from None
 
 
 def _tokenizer(base: Location, adapter: Location | None) -> text.Tokenizer | None:
@@ -109,8 +149,6 @@ def _limited(config: Config, max_length: int | None) -> Config:
 
 def _weight_type(dtype: Any) -> str:
     import jax
-
-    from jgemma.formats.checkpoint import float_type
 
     if dtype is None:
         return "float32" if jax.default_backend() == "cpu" else "bfloat16"

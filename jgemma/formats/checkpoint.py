@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -37,6 +37,23 @@ class StoredCheckpoint(Checkpoint, Protocol):
     @property
     def paths(self) -> Sequence[Path]:
         """The files that hold it."""
+
+
+class Arrays:
+    """Arrays in memory as a checkpoint."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]):
+        self._arrays = arrays
+        self.tensors = {name: Tensor(array.shape, array.dtype) for name, array in arrays.items()}
+
+    def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        array = self._arrays[name]
+        return array[rows] if array.ndim else array
+
+
+def some(names: Collection[str]) -> str:
+    """Tensors' names, cut short for a message."""
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def chunks(shape: tuple[int, ...]) -> Iterator[slice]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jgemma import text
 from jgemma.config import Config, parse_config
 from jgemma.errors import JGemmaError
@@ -13,6 +15,7 @@ from jgemma.text.files import read_json
 
 GENERATION = "generation_config.json"
 
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # In transformers 5 and 4.
 # Listed by name, so that code and pickles are never downloaded or passed on.
 _OTHERS = (
     GENERATION,
@@ -38,6 +41,22 @@ def read_config(location: Location) -> Config:
         return parse_config(values)
     except JGemmaError as error:
         raise JGemmaError(f"Cannot load {location.name}. {error}") from None
+
+
+def write_config(folder: Path, source: Path, dtype: np.dtype | None, tied: bool) -> None:
+    """The source's config.json, brought into line with the weights that are exported."""
+    values = read_json(source / CONFIG)
+    untie = not tied and parse_config(values).tied_head
+    values.pop("auto_map", None)  # It names code, which is not copied.
+    for section in (values, values.get("text_config"), values.get("vision_config")):
+        if not isinstance(section, dict):
+            continue
+        if dtype is not None:
+            keys = [key for key in _DTYPE_KEYS if key in section]
+            section |= dict.fromkeys(keys or (_DTYPE_KEYS if section is values else ()), dtype.name)
+        if untie and section is not values.get("vision_config"):
+            section["tie_word_embeddings"] = False
+    write_json(folder / CONFIG, values)
 
 
 def companions(base: Location, adapter: Location | None) -> tuple[Path, ...]:

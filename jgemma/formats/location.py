@@ -56,7 +56,7 @@ def locate(
     if path.is_dir():
         if revision is not None:
             raise JGemmaError(f"{path} is a folder, which has no revisions. Leave `revision` out.")
-        return _checked(Location(str(path), path, _files_in(path)))
+        return _checked(Location(str(path), path, _files_in(path), token=token))
     if path.exists():
         raise JGemmaError(f"{path} is a file. Name the folder that holds it and its {CONFIG}.")
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
@@ -68,8 +68,8 @@ def locate(
 
 
 def _files_in(folder: Path) -> frozenset[str]:
-    paths = (*folder.glob("*"), *folder.glob("*/*"))
-    return frozenset(path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path))  # noqa: PTH113
+    paths = (*folder.glob("*"), *folder.glob("*/*.safetensors"))
+    return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
 def _checked(location: Location) -> Location:
@@ -91,7 +91,7 @@ def _on_hub(name: str, revision: str | None, token: str | None) -> Location:
             if isinstance(path := hub.try_to_load_from_cache(name, config, revision=revision), str):
                 say(f"Using the cached copy of {name}, which could not be checked on the Hub.")
                 folder = Path(path).parent
-                return Location(name, folder, _files_in(folder), folder.name, offline=True)
+                return Location(name, folder, _files_in(folder), folder.name, token, offline=True)
         raise _explained(error, name, revision) from error
     files = frozenset(file.rfilename for file in info.siblings or ())
     location = _checked(Location(name, Path(), files, token=token))

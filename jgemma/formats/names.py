@@ -43,13 +43,17 @@ class Part:
     offset: int = 0
     """The tensor is cut into `groups`, and each piece starts this many rows into its group."""
 
+    def grouped(self, weight: np.ndarray) -> np.ndarray:
+        """The tensor as a view of `weight`, with a first axis for the groups."""
+        rows = slice(self.offset, self.offset + self.shape[0] // self.groups)
+        return weight.reshape(self.groups, -1, *self.shape[1:])[:, rows]
+
     def pieces(self, weight: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of the tensor's rows, each with the view of `weight` that holds them."""
-        height = self.shape[0] // self.groups
-        for index, group in enumerate(weight.reshape(self.groups, -1, *self.shape[1:])):
-            for rows in chunks((height, *self.shape[1:])):
-                start = index * height
-                yield slice(start + rows.start, start + rows.stop), group[self.offset :][rows]
+        for index, group in enumerate(self.grouped(weight)):
+            start = index * len(group)
+            for rows in chunks(group.shape):
+                yield slice(start + rows.start, start + rows.stop), group[rows]
 
 
 class Weight(NamedTuple):
@@ -87,20 +91,25 @@ class Naming:
     prefix: str
     head: str
     embedding: str
+    tied_copy: bool
+    """The tied table is stored twice."""
 
     @classmethod
-    def of(cls, stored: Collection[str], config: Config) -> "Naming":
+    def of(cls, stored: Collection[str], tied: bool) -> "Naming":
         prefix = max(
             PREFIXES, key=lambda each: sum(name.startswith(f"{each}layers.") for name in stored)
         )
         head, embedding = PREFIXES[prefix] + HEAD, prefix + EMBEDDING
         # A tied table is usually stored once, under either name.
-        if config.tied_head and head in stored and embedding not in stored:
-            embedding = head
-        return cls(prefix, head, embedding)
+        if tied and head in stored and embedding not in stored:
+            return cls(prefix, head, head, tied_copy=False)
+        return cls(prefix, head, embedding, tied_copy=tied and head in stored)
 
     def __call__(self, name: str) -> str:
         return {HEAD: self.head, EMBEDDING: self.embedding}.get(name, self.prefix + name)
+
+    def copies(self, name: str) -> tuple[str, ...]:
+        return (self(name), self.head) if name == EMBEDDING and self.tied_copy else (self(name),)
 
 
 def is_unused(name: str, config: Config) -> bool:

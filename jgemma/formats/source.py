@@ -25,6 +25,7 @@ class Source:
     """The PEFT folder that was loaded with them."""
     companions: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
     """The tokenizer's files and the others that an export keeps."""
+    weights: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
     modified: int = dataclasses.field(default=0, repr=False)
     """When the weights' files were last written."""
     generation_json: str = dataclasses.field(default="{}", repr=False)
@@ -33,6 +34,12 @@ class Source:
     def generation(self) -> Mapping[str, Any]:
         """generation_config.json, with config.json's `eos_token_id` if it has none."""
         return MappingProxyType(json.loads(self.generation_json))
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """All that the model was read from, which an export must not replace."""
+        adapter = () if self.adapter is None else (self.adapter,)
+        return (self.folder, *adapter, *self.weights, *self.companions)
 
 
 def last_modified(checkpoint: StoredCheckpoint) -> int:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-from collections.abc import Collection
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import jax
@@ -14,7 +13,7 @@ from jgemma.config import Config
 from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import names
-from jgemma.formats.checkpoint import FLOATS, Checkpoint, chunks, same
+from jgemma.formats.checkpoint import FLOATS, Checkpoint, chunks, same, some
 from jgemma.modules import Decoder
 
 _READERS = min(8, os.cpu_count() or 1)
@@ -23,15 +22,15 @@ _ALIGNMENT = 64  # XLA on a CPU adopts memory that is aligned to this, and copie
 
 def read_decoder(checkpoint: Checkpoint, config: Config, dtype: DTypeLike, label: str) -> Decoder:
     """Check every tensor's name, shape and type, then read them. Errors name `label`."""
-    naming = names.Naming.of(checkpoint.tensors, config)
-    if config.tied_head and _has_own_head(checkpoint, naming):
+    naming = names.Naming.of(checkpoint.tensors, config.tied_head)
+    if _has_own_head(checkpoint, naming):
         say(f"{label} ties its head to its embedding but stores a different one, which is used.")
         config = dataclasses.replace(config, tied_head=False)
+        naming = names.Naming.of(checkpoint.tensors, tied=False)
     decoder = Decoder(config, dtype)
     weights = list(names.weights(decoder))
-    shapes = {naming(part.name): part.shape for weight in weights for part in weight.parts}
-    if naming.head in checkpoint.tensors:
-        shapes[naming.head] = shapes[naming.embedding]
+    parts = [part for weight in weights for part in weight.parts]
+    shapes = {name: part.shape for part in parts for name in naming.copies(part.name)}
     _check(checkpoint, shapes, config, label)
     with ThreadPoolExecutor(_READERS) as readers:
         in_flight = None
@@ -46,8 +45,10 @@ def read_decoder(checkpoint: Checkpoint, config: Config, dtype: DTypeLike, label
 
 def _has_own_head(checkpoint: Checkpoint, naming: names.Naming) -> bool:
     head, embedding = naming.head, naming.embedding
-    if head == embedding or head not in checkpoint.tensors:
+    if not naming.tied_copy:
         return False
+    if checkpoint.tensors[head] != checkpoint.tensors[embedding]:
+        return True
     return not all(
         same(checkpoint.read(head, rows), checkpoint.read(embedding, rows))
         for rows in chunks(checkpoint.tensors[embedding].shape)
@@ -73,10 +74,6 @@ def _check(
             raise JGemmaError(
                 f"{label}: {name} has shape {stored[name].shape}, not {shape}. {advice}"
             )
-
-
-def some(found: Collection[str]) -> str:
-    return min(found) + (f" and {len(found) - 1} more" if len(found) > 1 else "")
 
 
 def _assemble(

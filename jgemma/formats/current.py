@@ -1,0 +1,70 @@
+"""A model's base weights as they are now, seen as a checkpoint."""
+
+import functools
+
+import jax
+import numpy as np
+
+from jgemma.errors import JGemmaError
+from jgemma.formats import names
+from jgemma.formats.checkpoint import Checkpoint, Tensor, same
+from jgemma.modules import Decoder
+
+
+class Current:
+    """The source's tensors, except where the model's own are no longer what `load` made of them."""
+
+    def __init__(self, decoder: Decoder, stored: Checkpoint):
+        self.stored = stored
+        self.naming = names.Naming.of(stored.tensors, tied=decoder.lm_head is None)
+        self.tensors = dict(stored.tensors)
+        self.changed: dict[str, tuple[jax.Array, names.Part]] = {}
+        self._own = functools.lru_cache(maxsize=1)(self._cut)
+        for variable, parts in names.weights(decoder):
+            array = variable.get_value()
+            values = to_host(array)
+            for part in parts:
+                for name in self.naming.copies(part.name):
+                    if not self._is_as_stored(name, part, values):
+                        self.changed[name] = array, part
+                        self.tensors[name] = Tensor(part.shape, array.dtype)
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        """The type to load it in, if the source's would not do."""
+        float32 = np.dtype(np.float32)
+        return float32 if any(self.tensors[n].dtype == float32 for n in self.changed) else None
+
+    def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        return self._own(name)[rows] if name in self.changed else self.stored.read(name, rows)
+
+    def origin(self, name: str) -> str:
+        """The source's tensor that this one began as. An untied table began as the tied one."""
+        tables = (
+            (self.naming.head, self.naming.embedding) if name not in self.stored.tensors else ()
+        )
+        return next((table for table in tables if table in self.stored.tensors), name)
+
+    def _is_as_stored(self, name: str, part: names.Part, values: np.ndarray) -> bool:
+        stored = self.stored.tensors.get(self.origin(name))
+        if stored is None or stored.shape != part.shape:
+            raise JGemmaError(
+                f"The model's {name} has shape {part.shape}, and its source has no such tensor. "
+                "A model that was reshaped after loading cannot be exported."
+            )
+        return name in self.stored.tensors and all(
+            same(piece, self.stored.read(name, rows).astype(piece.dtype, copy=False))
+            for rows, piece in part.pieces(values)
+        )
+
+    def _cut(self, name: str) -> np.ndarray:
+        array, part = self.changed[name]
+        return part.grouped(to_host(array)).reshape(part.shape)
+
+
+def to_host(array: jax.Array | np.ndarray) -> np.ndarray:
+    """An array keeps its host copy for as long as it lives, so copy through a second handle."""
+    if isinstance(array, jax.Array):
+        shards = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    return np.ascontiguousarray(array)
