@@ -1,25 +1,30 @@
 """One layer's keys and values for a fixed set of slots, and the two ways of adding to them."""
 
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jgemma.attention.core import attend
 from jgemma.attention.spans import Spans
+from jgemma.attention.xla import EMPTY
 from jgemma.config import LayerConfig
+from jgemma.ops.matmul import einsum
 
 # A ring outlasts its window by at least this, so that so many tokens can be taken back.
 REWIND = 64
+BLOCK = 128
 
 
 def capacity_for(window: int | None, length: int) -> int:
     """How many positions a layer keeps, in whole blocks so that no kernel pads the cache."""
     kept = length if window is None else min(length, window + REWIND)
-    return 128 if kept <= 128 else kept + -kept % 256
+    return kept + -kept % BLOCK
 
 
 @jax.tree_util.register_dataclass
@@ -47,21 +52,12 @@ class KVCache:
         self, q: Array, k: Array, v: Array, spans: Spans, *, scale: float, softcap: float | None
     ) -> tuple[Array, Self]:
         """Row `b` adds up to `REWIND` tokens to slot `b`, and attends over that slot."""
-        slots, heads, capacity, size = self.keys.shape
-        cache = self.write(jnp.arange(slots)[:, None], spans.end - 1, k, v)
-        # Each KV head becomes a row of its own, so that the cache is read as it lies.
-        keys, values = (x.reshape(-1, capacity, 1, size) for x in (cache.keys, cache.values))
-        grouped = q.reshape(slots, q.shape[1], heads, -1, size).swapaxes(1, 2)
-        mixed = attend(
-            jax.lax.collapse(grouped, 0, 2),
-            keys,
-            values,
-            Spans(*(jnp.repeat(x, heads, axis=0) for x in spans)),
-            scale=scale,
-            softcap=softcap,
-            ring=self.window is not None,
-        )
-        return mixed.reshape(grouped.shape).swapaxes(1, 2).reshape(q.shape), cache
+        cache = self.write(jnp.arange(len(q))[:, None], spans.end - 1, k, v)
+        read = functools.partial(_attend_in_place, scale=scale, softcap=softcap)
+        # A CPU skips the blocks that no slot has reached. On a GPU, a loop waits for the host.
+        in_blocks = functools.partial(read, block=BLOCK)
+        whole = functools.partial(read, block=self.capacity)
+        return lax.platform_dependent(q, cache, spans, cpu=in_blocks, default=whole), cache
 
     def write(
         self,
@@ -87,6 +83,45 @@ class KVCache:
         return slots[..., None], jnp.arange(self.keys.shape[1]), places[..., None]
 
 
+def _attend_in_place(
+    q: Float[Array, "B T H D"],
+    cache: KVCache,
+    spans: Spans,
+    *,
+    scale: float,
+    softcap: float | None,
+    block: int,
+) -> Float[Array, "B T H D"]:
+    """Attention for a few queries. Unlike `attend`, it never lays the keys out afresh."""
+    slots, heads, capacity, size = cache.keys.shape
+    grouped = q.reshape(slots, q.shape[1], heads, -1, size).swapaxes(1, 2)
+    start, end = (x[:, None, :, None, None] for x in spans)
+
+    def add_block(index: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        top, total, out = carry
+        keys, values = (
+            lax.dynamic_slice_in_dim(x, index * block, block, axis=2)
+            for x in (cache.keys, cache.values)
+        )
+        scores = einsum("bhtgd,bhsd->bhtgs", grouped, keys, jnp.float32) * scale
+        scores = scores if softcap is None else softcap * jnp.tanh(scores / softcap)
+        seen = (index * block + jnp.arange(block) - start) % capacity < end - start
+        scores = jnp.where(seen, scores, -jnp.inf)
+        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        mixed = einsum("bhtgs,bhsd->bhtgd", weights.astype(values.dtype), values, jnp.float32)
+        return new_top, total * fade + weights.sum(-1, keepdims=True), out * fade + mixed
+
+    zero = jnp.zeros_like(grouped, jnp.float32)
+    carry = zero[..., :1] + EMPTY, zero[..., :1], zero
+    if block == capacity:
+        _, total, out = add_block(0, carry)
+    else:
+        reached = jnp.minimum(spans.end.max(), capacity)
+        _, total, out = lax.fori_loop(0, (reached + block - 1) // block, add_block, carry)
+    return (out / jnp.where(total == 0, 1, total)).astype(q.dtype).swapaxes(1, 2).reshape(q.shape)
+
+
 class PackedCache(NamedTuple):
     """A cache as a chunk of prompts sees it. Each row is one token, and prompts lie end to end.
 
@@ -110,6 +145,7 @@ class PackedCache(NamedTuple):
         stop = reach + 1 + jnp.arange(len(q))
         moved = Spans((stop - (end - start))[None], stop[None])
         mixed = attend(q[None], keys, values, moved, scale=scale, softcap=softcap)
-        survives = positions >= self.ends - cache.capacity
+        # Depending on the result puts the write after the read, or XLA would copy every slot.
+        survives = (positions >= self.ends - cache.capacity) & ~jnp.isnan(mixed[0, :, 0, 0])
         cache = cache.write(self.slots, jnp.where(survives, positions, -1), k, v)
         return mixed.swapaxes(0, 1), self._replace(cache=cache)
