@@ -47,11 +47,16 @@ def load(
     with ThreadPoolExecutor(1) as thread:
         tokenizer = thread.submit(_tokenizer, base, tuned)
 
+        def stop_if_tokenizer_failed() -> None:
+            if tokenizer.done():
+                tokenizer.result()
+
         from jgemma.api.model import Model
         from jgemma.formats import factors, opening, orbax, peft, streaming
 
         dtype = _weight_type(dtype)
         adapters = {} if tuned is None else peft.read(tuned, config)
+        stop_if_tokenizer_failed()
         checkpoint = opening.open_weights(base)
         if isinstance(checkpoint, orbax.Orbax) and (saved := checkpoint.adapters()):
             if tuned is not None:
@@ -68,7 +73,9 @@ def load(
             modified=last_modified(checkpoint),
             generation_json=json.dumps(generation),
         )
-        decoder = streaming.read_decoder(checkpoint, config, dtype, base.name)
+        decoder = streaming.read_decoder(
+            checkpoint, config, dtype, base.name, stop_if_tokenizer_failed
+        )
         return Model(factors.attach(decoder, adapters), tokenizer.result(), record)
 
 

@@ -1,7 +1,5 @@
 """A model's base weights as they are now, seen as a checkpoint."""
 
-import functools
-
 import jax
 import numpy as np
 
@@ -19,7 +17,7 @@ class Current:
         self.naming = names.Naming.of(stored.tensors, tied=decoder.lm_head is None)
         self.tensors = dict(stored.tensors)
         self.changed: dict[str, tuple[jax.Array, names.Part]] = {}
-        self._own = functools.lru_cache(maxsize=1)(self._cut)
+        self._on_host: dict[str, np.ndarray] = {}
         for variable, parts in names.weights(decoder):
             array = variable.get_value()
             values = to_host(array)
@@ -57,9 +55,13 @@ class Current:
             for rows, piece in part.pieces(values)
         )
 
-    def _cut(self, name: str) -> np.ndarray:
-        array, part = self.changed[name]
-        return part.grouped(to_host(array)).reshape(part.shape)
+    def _own(self, name: str) -> np.ndarray:
+        """The model's tensor. Only the latest stays in host memory."""
+        if (values := self._on_host.get(name)) is None:
+            array, part = self.changed[name]
+            values = part.grouped(to_host(array)).reshape(part.shape)
+            self._on_host = {name: values}
+        return values
 
 
 def to_host(array: jax.Array | np.ndarray) -> np.ndarray:

@@ -40,8 +40,8 @@ def extract(decoder: Decoder) -> dict[str, Factors]:
 
 
 def attach(decoder: Decoder, found: Mapping[str, Factors]) -> Decoder:
-    adapters = {
-        name: Adapter(*jax.device_put((a.astype(np.float32), b.astype(np.float32))), float(alpha))
-        for name, (a, b, alpha) in found.items()
-    }
+    adapters = {}
+    for name, factors in found.items():
+        a, b = (jax.device_put(x.astype(np.float32)) for x in (factors.a, factors.b))
+        adapters[name] = Adapter(a, b, float(factors.alpha))
     return lora.attach(decoder, adapters) if adapters else decoder

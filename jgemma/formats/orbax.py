@@ -20,7 +20,7 @@ from jgemma.text.files import read_json
 MANIFEST = "orbax_export.json"
 CHECKPOINT = "checkpoint"
 VERSION = 1
-BATCH_BYTES = 2**29
+BATCH_BYTES = 2**28
 
 _CHUNK_BYTES = 2**20
 

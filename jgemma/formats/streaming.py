@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import jax
@@ -20,8 +21,17 @@ _READERS = min(8, os.cpu_count() or 1)
 _ALIGNMENT = 64  # XLA on a CPU adopts memory that is aligned to this, and copies any other.
 
 
-def read_decoder(checkpoint: Checkpoint, config: Config, dtype: DTypeLike, label: str) -> Decoder:
-    """Check every tensor's name, shape and type, then read them. Errors name `label`."""
+def read_decoder(
+    checkpoint: Checkpoint,
+    config: Config,
+    dtype: DTypeLike,
+    label: str,
+    poll: Callable[[], None] = lambda: None,
+) -> Decoder:
+    """Check every tensor's name, shape and type, then read them.
+
+    Errors name `label`. `poll` is called before each weight, and may raise to give up.
+    """
     naming = names.Naming.of(checkpoint.tensors, config.tied_head)
     if _has_own_head(checkpoint, naming):
         say(f"{label} ties its head to its embedding but stores a different one, which is used.")
@@ -35,6 +45,7 @@ def read_decoder(checkpoint: Checkpoint, config: Config, dtype: DTypeLike, label
     with ThreadPoolExecutor(_READERS) as readers:
         in_flight = None
         for weight in weights:
+            poll()
             values = _assemble(weight, checkpoint, naming, readers)
             # One weight is read while the one before is sent, and no more wait in host memory.
             jax.block_until_ready(in_flight)

@@ -224,3 +224,9 @@ def test_wrong_paths(folder):
     }.items():
         with pytest.raises(JGemmaError, match=message):
             jgemma.load(source)
+
+
+def test_a_broken_tokenizer_is_an_error(folder):
+    (folder / "tokenizer_config.json").write_text("{")
+    with pytest.raises(JGemmaError, match=r"tokenizer_config\.json is not valid JSON"):
+        jgemma.load(folder)
