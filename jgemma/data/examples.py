@@ -116,8 +116,11 @@ def _documents(data: Data, summary: Summary) -> Iterator[tuple[str, Document]]:
         summary.unused.update(unused)
         if emptiness := _emptiness(document):
             summary.drop(place, emptiness)
-        else:
-            yield place, document
+            continue
+        turns = getattr(document, "messages", ())
+        if any(turn["role"] == "user" and not turn["content"].strip() for turn in turns):
+            summary.change(place, "with an empty prompt")
+        yield place, document
 
 
 def _emptiness(document: Document) -> str:

@@ -174,7 +174,8 @@ class _JsonStream:
             return "The file ends in the middle of this row."
         line = self._line + self._text.count("\n", self._at, error.pos)
         cause = error.msg.removesuffix(" at")
-        return f"The row is not valid JSON ({cause} at line {line}, column {error.colno})."
+        there = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        return f"The row is not valid JSON ({cause} at line {line}, where it reads {there!r})."
 
     def _move(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)

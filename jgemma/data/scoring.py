@@ -29,19 +29,19 @@ class Scorer:
     def __init__(self, tokenizer: Tokenizer, date: datetime.date):
         self._tokenizer = tokenizer
         self._date = date
+        self._eos = tokenizer.codec.vocabulary.names.get("eos_token", "")
 
     def draft(self, document: Document) -> Draft:
         tokenizer, chat = self._tokenizer, self._tokenizer.chat
         match document:
             case Text(text):
                 return Draft(text, self._rendered if self._is_rendered(text) else self._plain)
-            case Instruction(messages, verbatim) if chat is None:
-                return self._without_template(messages, verbatim)
+            case Instruction([prompt, reply], True) if chat is None:
+                return self._verbatim(prompt, reply, self._eos)
             case Instruction([prompt, reply], True) if self._is_rendered(prompt["content"]):
-                closer = self._chat.turns.closer
-                closed = reply["content"].rstrip().endswith(closer.strip())
-                text = prompt["content"] + BREAK + reply["content"] + ("" if closed else closer)
-                return Draft(text, self._completion)
+                return self._verbatim(prompt, reply, self._chat.turns.closer)
+            case Instruction(messages) if chat is None:
+                return self._with_headings(messages)
             case Instruction(messages):
                 return self.draft(Conversation(messages))
             case Conversation(messages, tools):
@@ -83,25 +83,27 @@ class Scorer:
     def _plain(self, encoded: Encoded) -> Tokens:
         return Tokens(np.array(self._ended(self._tokenizer.with_bos(encoded.ids)), np.int32), None)
 
-    def _completion(self, encoded: Encoded) -> Tokens:
-        prompt = self._tokenizer.with_bos(encoded.ids[: encoded.breaks[0]])
-        ids = prompt + encoded.ids[encoded.breaks[0] :]
-        return _with_spans(ids, [(len(prompt), len(ids))])
+    def _verbatim(self, prompt: Message, reply: Message, end: str) -> Draft:
+        """The prompt gets the ids that it gets when generating, whatever follows it."""
 
-    def _without_template(self, messages: list[Message], verbatim: bool) -> Draft:
+        def finish(encoded: Encoded) -> Tokens:
+            start = self._tokenizer.with_bos(encoded.ids[: encoded.breaks[0]])
+            ids = start + encoded.ids[encoded.breaks[0] :]
+            return _with_spans(ids, [(len(start), len(ids))])
+
+        end = "" if reply["content"].rstrip().endswith(end.strip()) else end
+        return Draft(prompt["content"] + BREAK + reply["content"] + end, finish)
+
+    def _with_headings(self, messages: list[Message]) -> Draft:
         """A break is put on each side of each reply, and the breaks then say where replies are."""
-        codec = self._tokenizer.codec
-        eos = codec.vocabulary.names.get("eos_token", "")
         parts = [""]  # What is read and what is written, in turn.
         for message in messages:
-            heading = "" if verbatim else _HEADINGS[message["role"]]
-            content = message["content"].replace(BREAK, "")
+            content = escape(message["content"], self._tokenizer.codec.control_pattern)
+            parts[-1] += _HEADINGS[message["role"]]
             if message["role"] == "assistant":
-                parts[-1] += heading
-                parts += [escape(content.removesuffix(eos), codec.control_pattern) + eos, ""]
+                parts += [content + self._eos, ""]
             else:
-                parts[-1] += heading + escape(content, codec.control_pattern)
-                parts[-1] += "" if verbatim else "\n\n"
+                parts[-1] += content + "\n\n"
         # Escaping adds breaks of its own, so count to find the one that ends each part.
         last_breaks = np.cumsum([part.count(BREAK) + 1 for part in parts[:-1]]) - 1
 

@@ -40,7 +40,7 @@ class Columns:
     """A row's fields, by lower-case name. It remembers which of them were never taken."""
 
     def __init__(self, row: Mapping[Any, Any]):
-        self.left = {}
+        self.left: dict[str, Any] = {}
         for key, value in row.items():
             if value is None or (isinstance(value, float) and math.isnan(value)):
                 continue

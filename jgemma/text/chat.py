@@ -99,6 +99,6 @@ class Chat:
                 f"None of the model's chat templates ({', '.join(self._templates)}) is named "
                 "default. Save the one to use as chat_template.jinja in the model's folder."
             )
-        variables = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        variables |= {"documents": None, **self._codec.vocabulary.names}
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        variables = {**self._codec.vocabulary.names, **given, "documents": None}
         return template.render(self._templates[name], variables, date)

@@ -53,21 +53,12 @@ class JsonVocabulary:
         import tokenizers
 
         loaded = tokenizers.Tokenizer.from_file(str(path))
-        if "Prepend" in _kinds(loaded.normalizer) and not settings.get("legacy"):
-            # Llama 2's file puts a space after each control token. transformers overrides that.
-            spec = json.loads(path.read_bytes())
-            spec["normalizer"] = None
-            spec["pre_tokenizer"] = {
-                "type": "Metaspace",
-                "replacement": "▁",
-                "prepend_scheme": "first" if _wants_space(settings) else "never",
-                "split": False,
-            }
+        if changes := _overrides(loaded, settings):
+            spec = json.loads(path.read_bytes()) | changes
             loaded = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._byte_level = "ByteLevel" in _kinds(loaded.decoder)
-        self._backend, self._encode_batch = _prepared(loaded)
+        self._backend, self._encode_batch, added = _prepared(loaded)
 
-        added = self._backend.get_added_tokens_decoder()
         self._added_ids = set(added)
         self.size = self._backend.get_vocab_size()
         self.names = named_tokens(settings)
@@ -159,18 +150,34 @@ def _wants_space(settings: dict[str, Any]) -> bool:
     return settings.get("add_prefix_space") is not False
 
 
+def _overrides(loaded: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Where transformers departs from tokenizer.json. An export must get the same ids there."""
+    split: dict[str, Any]
+    if "Prepend" in _kinds(loaded.normalizer) and not settings.get("legacy"):
+        # Llama 2's file would put a space after each control token.
+        scheme = "first" if _wants_space(settings) else "never"
+        split = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    elif settings.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+        # SmolLM2's file would split off digits first.
+        split = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
+        split["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+    else:
+        return {}
+    return {"normalizer": None, "pre_tokenizer": split}
+
+
 def _kinds(component: Any) -> list[str]:
     """The names of the steps in one stage of a tokenizers pipeline."""
     state = component.__getstate__().decode() if component is not None else ""
     return re.findall(r'"type":\s*"(\w+)"', state)
 
 
-def _prepared(loaded: Any) -> tuple[Any, Any]:
-    """An encoder that never pads or cuts, and its batch method, in tokenizers 0.x or 1.x."""
+def _prepared(loaded: Any) -> tuple[Any, Any, dict[int, Any]]:
+    """An encoder that never pads or cuts, its batch method and added tokens, in 0.x or 1.x."""
     if hasattr(loaded, "compile"):
         loaded.padding = loaded.truncation = None
         compiled = loaded.compile()
-        return compiled, compiled.encode_batch
+        return compiled, compiled.encode_batch, compiled.added_tokens
     loaded.no_padding()
     loaded.no_truncation()
-    return loaded, loaded.encode_batch_fast
+    return loaded, loaded.encode_batch_fast, loaded.get_added_tokens_decoder()

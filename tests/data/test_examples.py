@@ -140,6 +140,8 @@ def test_a_model_with_no_template(base):
     assert shown(row, base).tokens.count(EOS) == 2
     runs = shown({"prompt": "2+2=", "completion": "4"}, base).runs
     assert runs == [("<bos>2+2=", False), ("4<eos>", True)]
+    own_format = {"prompt": "<bos>a<end_of_turn>", "completion": "b<eos>"}
+    assert shown(own_format, base).tokens == base.encode("a<end_of_turn>b<eos>")
     with pytest.raises(JGemmaError, match="Row 1: This model has no chat template"):
         shown({"messages": turns("a", "b")}, base)
 
@@ -162,7 +164,7 @@ def test_long_text_is_split_with_each_token_scored_once(chat, limit):
 
 
 def test_rows_are_cut_dropped_and_counted(chat):
-    pairs = [("a", "b"), ("a", "b" * 99), ("a" * 99, "b"), ("a", " ")]
+    pairs = [("", "b"), ("a", "b" * 99), ("a" * 99, "b"), ("a", " ")]
     rows = [{"prompt": prompt, "completion": reply, "hint": "h"} for prompt, reply in pairs]
     examples = prepare(rows, chat, max_length=32)
     assert (len(examples), examples.longest) == (2, 32)
@@ -171,6 +173,7 @@ def test_rows_are_cut_dropped_and_counted(chat):
     assert "1 row cut to 32 tokens (first: Row 2)" in summary
     assert "1 row dropped: the reply starts past the limit of 32" in summary
     assert "1 row dropped: the reply is missing or empty" in summary
+    assert "1 row with an empty prompt (first: Row 1)" in summary
     assert "Columns not used: hint" in summary
     with pytest.raises(JGemmaError, match="max_length=32"):
         prepare(rows[2:], chat, max_length=32)

@@ -107,7 +107,7 @@ def test_smollm2_equals_transformers():
 
     folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=list(FILES))
     ours, theirs = Tokenizer.from_folder(folder), reference(folder)
-    for text in TEXTS:
+    for text in [*TEXTS, "Steps:\n\n1. Add  42"]:
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == text
     rendered = theirs.apply_chat_template(turns("Hi"), add_generation_prompt=True, tokenize=False)
