@@ -1,6 +1,6 @@
 """Rows from files, to scored tokens, to packed batches. Only packing imports grain."""
 
-from jgemma.data.examples import Example, Examples, prepare
+from jgemma.data.examples import Example, Examples, check, length_limit, prepare
 from jgemma.data.packing import Batch, batches, pack
 from jgemma.data.previewing import Preview, preview
 from jgemma.data.readers import Data
@@ -14,6 +14,8 @@ __all__ = [
     "Preview",
     "Summary",
     "batches",
+    "check",
+    "length_limit",
     "pack",
     "prepare",
     "preview",

@@ -18,6 +18,7 @@ from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer
 
 _BATCH_CHARACTERS = 1 << 21
+_DEFAULT_LENGTH = 2048
 
 
 class Example(NamedTuple):
@@ -69,14 +70,29 @@ class Examples:
         return digest.hexdigest()
 
 
+def length_limit(max_length: int | None, context_length: int) -> int:
+    """The limit to prepare with, for what the user asked and what the model can read."""
+    if max_length is None:
+        return min(_DEFAULT_LENGTH, context_length)
+    if max_length > context_length:
+        raise JGemmaError(
+            f"max_length is {max_length:,}, but the model reads at most {context_length:,} tokens."
+        )
+    return max_length
+
+
+def check(data: Data) -> None:
+    """Refuse a malformed row. This needs no model, and is much quicker than tokenising."""
+    for _ in _documents(data, Summary(max_length=0)):
+        pass
+
+
 def prepare(
     data: Data, tokenizer: Tokenizer | None, *, max_length: int, date: datetime.date | None = None
 ) -> Examples:
     """Read and tokenise a data set. `date` is what a chat template takes for today."""
     data = list(data) if isinstance(data, Iterator) else data
-    # Reading is much quicker than tokenising, so a bad last row is reported without the wait.
-    for _ in _documents(data, Summary(max_length)):
-        pass
+    check(data)
     summary = Summary(max_length)
     tokens, scored, offsets = bytearray(), bytearray(), array("q", [0])
     for example in stream_examples(data, tokenizer, summary, date):
@@ -101,8 +117,6 @@ def stream_examples(
             summary.tokens += len(example.tokens)
             summary.scored += int(np.count_nonzero(example.scored))
             yield example
-    if not summary.rows:
-        raise JGemmaError("The data has no rows.")
     if not summary.examples:
         lead = f"No row has a token to train on, with max_length={summary.max_length}."
         raise JGemmaError("\n".join([lead, *summary.notes()]))
@@ -121,6 +135,8 @@ def _documents(data: Data, summary: Summary) -> Iterator[tuple[str, Document]]:
         if any(turn["role"] == "user" and not turn["content"].strip() for turn in turns):
             summary.change(place, "with an empty prompt")
         yield place, document
+    if not summary.rows:
+        raise JGemmaError("The data has no rows.")
 
 
 def _emptiness(document: Document) -> str:

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from jgemma.data import prepare, preview
+from jgemma.data import check, length_limit, prepare, preview
 from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer
 from tests.text.templates import BRACKETS, DATED, INLINE_TOOLS, call, tokenizer_with, tool, turns
@@ -234,3 +234,14 @@ def test_preview_shows_what_training_sees_and_reads_little(chat):
     for row, example in zip(seen, prepare(rows[:20], chat, max_length=32), strict=True):
         assert (row.tokens, row.scored) == (example.tokens.tolist(), example.scored.tolist())
         assert "".join(text for text, _ in row.runs) == row.text
+
+
+def test_no_rows_is_an_error():
+    with pytest.raises(JGemmaError, match="no rows"):
+        check([])
+
+
+def test_the_limit_stays_inside_the_context():
+    assert [length_limit(None, 8192), length_limit(None, 64), length_limit(9, 64)] == [2048, 64, 9]
+    with pytest.raises(JGemmaError, match="at most 64"):
+        length_limit(65, 64)
