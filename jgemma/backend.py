@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -74,3 +75,15 @@ def describe() -> str:
     if obstacle := triton_obstacle():
         return f"{device.device_kind}, XLA kernels. The Triton kernels are faster, but {obstacle}"
     return f"{device.device_kind}, Triton kernels"
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def free_memory() -> int:
+    """Bytes that a job may still take on the device."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    # A CPU reports nothing, and shares its memory with the weights and with other programs.
+    return host_memory() // 3

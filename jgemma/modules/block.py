@@ -21,12 +21,16 @@ class Block(nnx.Module):
         self.post_mlp_norm = Norm(config, dtype) if config.post_norms else None
 
     def __call__(
-        self, x: Float[Array, "B T D"], placement: Placement, cache: LayerCache | None = None
+        self,
+        x: Float[Array, "B T D"],
+        placement: Placement,
+        cache: LayerCache | None = None,
+        mlp_tile: int | None = None,
     ) -> tuple[Float[Array, "B T D"], LayerCache | None]:
         x, h = self._join(x, None, None, self.attention_norm)
         y, cache = self.self_attn(h, placement, cache)
         x, h = self._join(x, y, self.post_attention_norm, self.mlp_norm)
-        x, _ = self._join(x, self.mlp(h), self.post_mlp_norm, None)
+        x, _ = self._join(x, self.mlp(h, mlp_tile), self.post_mlp_norm, None)
         return x, cache
 
     def _join(

@@ -25,7 +25,14 @@ Cache = TypeVar("Cache", bound=LayerCache)
 
 # Layers are unrolled, which runs faster than a scan. Under jit, all that are alike trace once.
 _run_block = jax.jit(Block.__call__)
-_rerun_block = jax.jit(jax.checkpoint(Block.__call__))
+
+
+@functools.partial(jax.jit, static_argnames="recompute")
+def _rerun_block(block: Block, x: Array, placement: Placement, recompute: Recompute) -> Array:
+    def run(x: Array, block: Block, placement: Placement) -> Array:
+        return block(x, placement, mlp_tile=recompute.mlp_tile)[0]
+
+    return recompute.rerun(run)(x, block, placement)
 
 
 class Decoder(nnx.Module):
@@ -74,10 +81,12 @@ class Decoder(nnx.Module):
         last = index[-1] - segment_spans(segments[:, ::-1]).start[:, ::-1]
         lengths = jnp.take_along_axis(positions, last, axis=1, mode="clip") + 1
         placements = self._place(positions, lengths, functools.partial(segment_spans, segments))
-        rerun = recompute.layers if recompute else 0
         x = self.embed(tokens)
         for depth, (block, placement) in enumerate(zip(self.layers, placements, strict=True)):
-            x, _ = (_rerun_block if depth < rerun else _run_block)(block, x, placement)
+            if recompute and depth < recompute.layers:
+                x = _rerun_block(block, x, placement, recompute)
+            else:
+                x, _ = _run_block(block, x, placement)
         return self.norm(x)
 
     def extend(

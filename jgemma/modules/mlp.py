@@ -1,11 +1,14 @@
 """The MLP layer."""
 
+import functools
+
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.linear import Linear
+from jgemma.modules.recompute import tiled
 from jgemma.ops.mlp import gated_mlp
 
 
@@ -18,6 +21,11 @@ class Mlp(nnx.Module):
         self.down = Linear({"down_proj": 1}, dtype, bias=bias, embed=embed, mlp=width)
         self.activation = config.activation
 
-    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-        projections = self.gate_up.projection(), self.down.projection()
-        return gated_mlp(x.reshape(-1, x.shape[-1]), *projections, self.activation).reshape(x.shape)
+    def __call__(self, x: Float[Array, "B T D"], tile: int | None = None) -> Float[Array, "B T D"]:
+        mlp = functools.partial(
+            gated_mlp,
+            gate_up=self.gate_up.projection(),
+            down=self.down.projection(),
+            activation=self.activation,
+        )
+        return tiled(mlp, x.reshape(-1, x.shape[-1]), tile).reshape(x.shape)

@@ -83,6 +83,8 @@ def _backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
     if down is not None:
         d_down = einsum("nr,ni->ri", d_low, x, down.dtype)
         update, d_low = (d_low, down.astype(dy.dtype)), None
+    # Left alone, the scheduler saves the adapters' gradients for last, and keeps `x` and `dy`.
+    dy, d_down, d_up = jax.lax.optimization_barrier((dy, d_down, d_up))
     dx = times_weight(dy, weight, update, backward=True)
     # For a frozen weight nothing reads this, and the compiler drops it.
     d_weight = einsum(f"n{out},ni->{out}i", dy, x)

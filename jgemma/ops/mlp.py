@@ -86,7 +86,8 @@ def _backward(activation: str, inputs: Any, cotangents: Any) -> tuple[Array, Any
     d_out, d_next_low = cotangents
     if d_next_low is None:
         return glu.backward(*inputs, d_out, None, activation)[0], None
-    d_wide, *thin = glu.backward(*inputs, d_out, _for_kernel(d_next_low, d_out.dtype), activation)
+    grads = glu.backward(*inputs, d_out, _for_kernel(d_next_low, d_out.dtype), activation)
+    d_wide, *thin = jax.lax.optimization_barrier(grads)  # Sum the kernel's shares now, not last.
     d_low, d_up, d_down_t = (array[..., : d_next_low.shape[-1]] for array in thin)
     return d_wide, (d_low, d_up, d_down_t.T)
 

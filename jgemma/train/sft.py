@@ -18,5 +18,11 @@ def next_token_loss(
     """
     decoder = getattr(model, "decoder", model)
     hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute)
-    scores = log_probs(hidden, decoder.head, batch.labels, softcap=decoder.config.logit_softcap)
+    scores = log_probs(
+        hidden,
+        decoder.head,
+        batch.labels,
+        softcap=decoder.config.logit_softcap,
+        chunk=recompute.logit_rows if recompute else None,
+    )
     return -scores.sum(), jnp.sum(batch.labels >= 0)

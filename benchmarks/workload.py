@@ -1,0 +1,49 @@
+"""Published model shapes, for benchmarks on random weights."""
+
+_GEMMA2 = {"model_type": "gemma2"}
+_GEMMA3 = {"model_type": "gemma3_text", "sliding_window": 1024}
+_LLAMA3 = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+}
+_LINEAR_ROPE = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+
+
+def _sizes(layers, hidden, mlp, heads, kv_heads, head):
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head,
+    }
+
+
+def _llama_rope(factor):
+    shape = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "factor": factor}
+    return {
+        "rope_scaling": {"rope_type": "llama3", "original_max_position_embeddings": 8192} | shape
+    }
+
+
+_SMALL_GEMMA3 = {"sliding_window": 512, "vocab_size": 262144, "max_position_embeddings": 32768}
+MODELS = {
+    "gemma-2-2b": _GEMMA2 | _sizes(26, 2304, 9216, 8, 4, 256),
+    "gemma-2-9b": _GEMMA2 | _sizes(42, 3584, 14336, 16, 8, 256),
+    "gemma-3-1b": _GEMMA3 | _sizes(26, 1152, 6912, 4, 1, 256) | _SMALL_GEMMA3,
+    "gemma-3-4b": _GEMMA3 | _sizes(34, 2560, 10240, 8, 4, 256) | _LINEAR_ROPE,
+    "gemma-3-27b": _GEMMA3
+    | _sizes(62, 5376, 21504, 32, 16, 128)
+    | _LINEAR_ROPE
+    | {"query_pre_attn_scalar": 168},
+    "llama-3.2-1b": _LLAMA3
+    | _sizes(16, 2048, 8192, 32, 8, 64)
+    | _llama_rope(32.0)
+    | {"tie_word_embeddings": True},
+    "llama-3.1-8b": _LLAMA3 | _sizes(32, 4096, 14336, 32, 8, 128) | _llama_rope(8.0),
+}

@@ -1,0 +1,66 @@
+"""Adapters stacked over layers, for training.
+
+An optimiser works array by array. Hundreds of small adapters would cost it thousands of kernels in
+each step, and as many to compile; stacked, they are about a dozen arrays.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jgemma.lora.adapters import attach, projections
+from jgemma.modules import Adapter
+
+Layout = Mapping[str, Mapping[str, float]]
+"""For each stack, its adapters in order: the projection's name, and alpha."""
+
+
+class Stacked(nnx.Module):
+    def __init__(self, base: nnx.Module, layout: Layout, arrays: Mapping[str, Mapping[str, Any]]):
+        self.base = attach(base, {})
+        self.members = tuple((key, tuple(layout[key].items())) for key in sorted(layout))
+        self.stacks = nnx.Dict(
+            {
+                key: nnx.Dict({half: nnx.LoRAParam(arrays[key][half]) for half in "ab"})
+                for key in layout
+            }
+        )
+
+    @classmethod
+    def of(cls, model: nnx.Module) -> "Stacked":
+        """A copy of the model's adapters, in host memory, over its base weights."""
+        layout: dict[str, dict[str, float]] = {}
+        halves: dict[str, dict[str, list[Any]]] = {}
+        for name, linear, part in projections(model):
+            if part in linear.adapters:
+                adapter = linear.adapters[part]
+                outputs, inputs = linear.part_shape(part)
+                key = f"{part}_{outputs}x{adapter.rank}x{inputs}"
+                layout.setdefault(key, {})[name] = adapter.alpha
+                for half, arrays in halves.setdefault(key, {"a": [], "b": []}).items():
+                    arrays.append(getattr(adapter, half).get_value())
+        stacks = jax.tree.map(np.stack, jax.device_get(halves), is_leaf=lambda x: type(x) is list)
+        return cls(model, layout, stacks)
+
+    @property
+    def layout(self) -> Layout:
+        return {key: dict(members) for key, members in self.members}
+
+    def unstack(self) -> Any:
+        """The base with its adapters in place."""
+        adapters = {}
+        for key, members in self.members:
+            a, b = (_layers(self.stacks[key][half].get_value()) for half in "ab")
+            for index, (name, alpha) in enumerate(members):
+                adapters[name] = Adapter(a[index], b[index], alpha)
+        return attach(self.base, adapters)
+
+
+def _layers(stack: Any) -> Any:
+    if isinstance(stack, jax.core.Tracer):
+        return jnp.unstack(stack)
+    return jax.device_put(list(np.asarray(stack)))  # On a device, each shape would be compiled.

@@ -1,0 +1,75 @@
+"""What a training step needs of the device's memory, worked out from shapes alone."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jgemma import lora
+from jgemma.config import LayerConfig
+from jgemma.modules import Decoder, Recompute
+
+_STATE_COPIES = 4  # An adapter, its gradient and AdamW's two moments.
+_SLACK = 2**28  # Library workspaces, and the small arrays that are not counted one by one.
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@dataclasses.dataclass
+class Footprint:
+    """Of a decoder with its adapters, which may hold shapes in place of values."""
+
+    decoder: Decoder
+    fused: bool
+    """Whether kernels do the steps that XLA would hold in float32."""
+
+    def __post_init__(self) -> None:
+        self.adapters, self.weights = map(tree_bytes, lora.split(self.decoder))
+
+    def peak(self, tokens: int, recompute: Recompute, accumulating: bool) -> int:
+        """Bytes, for a step that runs `tokens` at a time."""
+        config = self.decoder.config
+        rerun, whole = config.layers[: recompute.layers], config.layers[recompute.layers :]
+        saved = 0 if recompute.offload else sum(self._saved(layer, recompute) for layer in rerun)
+        kept = saved + sum(self._attention(layer) + self._mlp(layer) for layer in whole)
+        logit_rows = min(recompute.logit_rows or tokens, tokens)
+        logits = logit_rows * config.vocab_size * (2 if self.fused else 4)
+        moments = [tokens * (kept + 4 * config.hidden_size) + logits]
+        if whole:
+            moments.append(tokens * (kept + self._backward(whole[-1], 1)))
+        if rerun:
+            share = min((recompute.mlp_tile or tokens) / tokens, 1)
+            again = self._attention(rerun[-1]) + share * self._mlp(rerun[-1])
+            moments.append(int(tokens * (saved + again + self._backward(rerun[-1], share))))
+        state = self.adapters * (_STATE_COPIES + 1 + accumulating)
+        return self.weights + state + max(moments) * self.decoder.dtype.itemsize + _SLACK
+
+    def offloaded(self, tokens: int, recompute: Recompute) -> int:
+        """Bytes that wait in host memory."""
+        rerun = self.decoder.config.layers[: recompute.layers * recompute.offload]
+        values = sum(self._saved(layer, recompute) for layer in rerun)
+        return tokens * values * self.decoder.dtype.itemsize
+
+    # The rest count values for each token.
+
+    def _saved(self, layer: LayerConfig, recompute: Recompute) -> int:
+        attention = layer.heads * layer.head_size * recompute.keep_attention
+        return self.decoder.config.hidden_size + attention
+
+    def _attention(self, layer: LayerConfig) -> int:
+        """All that a block keeps for its backward pass, apart from the MLP's wide arrays."""
+        config = self.decoder.config
+        qkv = (layer.heads + 2 * layer.kv_heads) * layer.head_size
+        streams = (6 if config.post_norms else 4) * config.hidden_size
+        return streams + qkv * (1 + config.head_norms) + layer.heads * layer.head_size
+
+    def _mlp(self, layer: LayerConfig) -> int:
+        return 2 * layer.mlp_size
+
+    def _backward(self, layer: LayerConfig, mlp_share: float) -> int:
+        """The gradients that are alive at once inside one block."""
+        mlp = int((3 if self.fused else 5) * layer.mlp_size * mlp_share)
+        attention = 3 * (layer.heads + layer.kv_heads) * layer.head_size
+        return 2 * self.decoder.config.hidden_size + max(mlp, attention)

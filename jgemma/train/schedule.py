@@ -1,0 +1,59 @@
+"""How long a run is, how large its batches are, and the learning rate at each step."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jgemma import data
+from jgemma.train.settings import Settings
+
+DEFAULT_BATCH_TOKENS = 8192
+_ENOUGH_UPDATES = 50
+_SHORTEST_ROW = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    batch_size: int
+    length: int
+    steps: int
+    warmup_steps: int
+    peak_rate: float
+
+    def learning_rate(self, step: int) -> float:
+        """A linear rise and fall, which is above zero from the first step (1) to the last."""
+        rising = step / (self.warmup_steps + 1)
+        falling = (self.steps + 1 - step) / max(self.steps - self.warmup_steps, 1)
+        return self.peak_rate * min(rising, falling)
+
+
+def row_length(examples: data.Examples, limit: int) -> int:
+    """Rows that hold the longest example, in few enough sizes for the compile cache to hit."""
+    return min(max(1 << (examples.longest - 1).bit_length(), _SHORTEST_ROW), limit)
+
+
+def lay_out(examples: data.Examples, settings: Settings) -> tuple[Schedule, Any]:
+    """The schedule, and a grain data set with the batch of each step."""
+    limit = examples.summary.max_length
+    length = limit if settings.packing and settings.max_length else row_length(examples, limit)
+
+    def rows(epochs: int) -> Any:
+        options: dict[str, Any] = {"packing": settings.packing, "seed": settings.seed}
+        return data.pack(examples, length=length, epochs=epochs, **options)
+
+    epoch_rows = len(rows(1))
+    batch_size = settings.batch_size or default_batch_size(length, epoch_rows)
+    if settings.steps:
+        row_count = settings.steps * batch_size
+    else:
+        row_count = math.ceil(epoch_rows * (settings.epochs or 1))
+    batches = data.batches(rows(math.ceil(row_count / epoch_rows))[:row_count], batch_size)
+    steps = len(batches)
+    warmup = round(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
+    return Schedule(batch_size, length, steps, warmup, settings.learning_rate), batches
+
+
+def default_batch_size(length: int, epoch_rows: float = math.inf) -> int:
+    """A power of two, so that it splits evenly; smaller when an epoch would have few updates."""
+    rows = max(min(DEFAULT_BATCH_TOKENS / length, epoch_rows / _ENOUGH_UPDATES), 1)
+    return 1 << int(math.log2(rows))

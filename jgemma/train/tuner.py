@@ -1,0 +1,90 @@
+"""A decoder made ready to train: its adapters stacked, a plan chosen and the step compiled."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jgemma import backend, lora
+from jgemma.data import Batch
+from jgemma.errors import JGemmaError
+from jgemma.modules import Decoder
+from jgemma.train import planner
+from jgemma.train.memory import tree_bytes
+from jgemma.train.settings import Settings
+from jgemma.train.sft import next_token_loss
+from jgemma.train.step import Metrics, make_step
+
+_USABLE_SHARE = 0.95  # The allocator cannot hand out its last bytes in one piece.
+
+
+def memory_limit(settings: Settings, held: int = 0) -> int:
+    """What a step may use, counting the `held` bytes of weights that are already in place."""
+    available = int(backend.free_memory() * _USABLE_SHARE) + held
+    return min(settings.memory_limit or available, available)
+
+
+class Tuner:
+    """It trains a copy of the decoder's adapters, and leaves the decoder as it was."""
+
+    def __init__(self, decoder: Decoder, settings: Settings):
+        self._decoder, self._settings = decoder, settings
+        stacked = lora.Stacked.of(decoder)
+        self.layout = stacked.layout
+        trainable, self._frozen = lora.split(stacked)
+        self.trainable = jax.device_put(trainable)
+        self.state = jax.jit(_ADAMW.init)(self.trainable)
+
+    def compile(self, plan: planner.Plan) -> int:
+        """Build the step, and return the bytes that the compiler says it needs."""
+
+        def loss(stacked: lora.Stacked, batch: Batch) -> Any:
+            return next_token_loss(stacked.unstack(), batch, plan.recompute)
+
+        rows: Any = jax.ShapeDtypeStruct((plan.batch_size, plan.length), jnp.int32)
+        step = make_step(loss, _ADAMW, micro_batches=plan.micro_batches)
+        arguments = self.trainable, self.state, self._frozen, Batch(*[rows] * 4)
+        self._step = step.lower(*arguments).compile()
+        return tree_bytes(arguments) + self._step.memory_analysis().temp_size_in_bytes
+
+    def fit(self, batch_size: int, length: int) -> planner.Plan:
+        """Compile the fastest plan that fits. The compiler has the last word on what does."""
+        held = tree_bytes((self._frozen, self.trainable, self.state))
+        limit = memory_limit(self._settings, held)
+        error = 0
+        for plan in planner.plans(self._decoder, batch_size, length, limit):
+            if plan.memory + error <= limit:
+                if (needed := self.compile(plan)) <= limit:
+                    return dataclasses.replace(plan, memory=needed)
+                error = needed - plan.memory
+        raise JGemmaError(
+            f"Training on rows of {length:,} tokens needs {needed / 2**30:.1f} GiB, and "
+            f"{limit / 2**30:.1f} GiB is available. Lower max_length."
+        )
+
+    def step(self, batch: Batch, learning_rate: float) -> Metrics:
+        """Start one update. Reading the metrics waits for it."""
+        self.state.hyperparams.update(
+            learning_rate=np.float32(learning_rate),
+            decay=np.float32(self._settings.weight_decay),
+            max_norm=np.float32(self._settings.max_grad_norm or np.inf),
+        )
+        self.trainable, self.state, metrics = self._step(
+            self.trainable, self.state, self._frozen, batch
+        )
+        return metrics
+
+    def decoder(self) -> Decoder:
+        return lora.merge(self.trainable, self._frozen).unstack()
+
+
+def _clipped_adamw(learning_rate: Any, decay: Any, max_norm: Any) -> Any:
+    clip = optax.clip_by_global_norm(max_norm)
+    return optax.chain(clip, optax.adamw(learning_rate, weight_decay=decay))
+
+
+# Its numbers are state and not constants, so one compiled step serves every choice of them.
+_ADAMW = optax.inject_hyperparams(_clipped_adamw, hyperparam_dtype=jnp.float32)(0.0, 0.0, 1.0)
