@@ -1,16 +1,29 @@
-"""`attend`: the checks, the padding and the gradient rule that every kernel shares."""
+"""`attend`: the checks, the padding and the gradient rule that every kernel shares.
+
+A kernel has `padded_sizes`, `forward` and `backward`, as `xla.Tiled` does. It is given arrays of the
+sizes that it asked for, and spans that lie inside the keys; an empty one is (0, 0).
+"""
 
 import functools
-from typing import Any
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from jgemma import backend
 from jgemma.attention import xla
 from jgemma.attention.spans import Spans
 from jgemma.errors import JGemmaError
+
+
+class _Options(NamedTuple):
+    scale: float
+    softcap: float | None
+    ring: bool
 
 
 def attend(
@@ -26,6 +39,8 @@ def attend(
 ) -> Any:
     """Softmax attention in which each query sees the keys of its span; an empty span gives zero.
 
+    On an NVIDIA GPU, bfloat16 heads of up to 256 run in Triton. Everything else runs in XLA.
+
     Args:
         scale: Multiplies `q . k`. The default is `D ** -0.5`.
         softcap: Bounds each score as `softcap * tanh(score / softcap)`.
@@ -37,13 +52,16 @@ def attend(
         `[B, T, H, D]`, in the type of `q`. The output and the log-sum-exp carry the checkpoint name
         "attention": a `jax.checkpoint` policy that saves it never runs the forward pass twice.
     """
-    _check(q, k, v, spans, softcap)
-    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    out, lse = _attend(q, k, v, *spans, scale, softcap and float(softcap), ring)
+    _check(q, k, v, spans)
+    for name, value in (("scale", scale), ("softcap", softcap)):
+        if value is not None and not 0 < value < float("inf"):
+            raise JGemmaError(f"{name} must be a positive number or None; got {value}.")
+    options = _Options(float(scale or q.shape[-1] ** -0.5), softcap and float(softcap), ring)
+    out, lse = _attend(options, q, k, v, Spans(*spans))
     return (out, lse.swapaxes(1, 2)) if return_lse else out
 
 
-def _check(q: Array, k: Array, v: Array, spans: Spans, softcap: float | None) -> None:
+def _check(q: Array, k: Array, v: Array, spans: Spans) -> None:
     shapes = f"got q {q.shape}, k {k.shape} and v {v.shape}"
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
         raise JGemmaError(f"attend takes q [B, T, H, D], and k and v [B, S, Hkv, D]; {shapes}.")
@@ -60,51 +78,93 @@ def _check(q: Array, k: Array, v: Array, spans: Spans, softcap: float | None) ->
             raise JGemmaError(
                 f"spans.{name} must be integers of shape {q.shape[:2]}; got {x.dtype} {x.shape}."
             )
-    if softcap is not None and not softcap > 0:
-        raise JGemmaError(f"softcap must be positive, or None for no cap; got {softcap}.")
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
-def _attend(q, k, v, start, end, scale, softcap, ring):
-    return _forward(q, k, v, start, end, scale, softcap, ring)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(options: _Options, q: Array, k: Array, v: Array, spans: Spans) -> tuple[Array, Array]:
+    return _on_kernel(_forward, options, q, k, v, spans)
 
 
-def _attend_fwd(q, k, v, start, end, scale, softcap, ring):
-    if ring:
+def _attend_fwd(options: _Options, *inputs: Any) -> tuple[Any, Any]:
+    if options.ring:
         raise JGemmaError("attend has no gradient with ring=True; train on keys in their order.")
-    out, lse = checkpoint_name(_forward(q, k, v, start, end, scale, softcap, ring), "attention")
-    return (out, lse), (q, k, v, start, end, out, lse)
+    outputs = tuple(checkpoint_name(x, "attention") for x in _on_kernel(_forward, options, *inputs))
+    return outputs, (*inputs, *outputs)
 
 
-def _attend_bwd(scale, softcap, ring, residuals, cotangents):
-    return *_backward(*residuals, *cotangents, scale, softcap), None, None
+def _attend_bwd(options: _Options, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+    return *_on_kernel(_backward, options, *residuals, *cotangents), None
 
 
 _attend.defvjp(_attend_fwd, _attend_bwd)
 
 
-def _pad(x, multiple, axis=1):
-    return jnp.pad(x, [(0, -n % multiple if i == axis else 0) for i, n in enumerate(x.shape)])
+# Jitted so that layers of one shape are traced and lowered once.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_kernel(run: Callable[..., Any], options: _Options, q: Array, k: Array, *rest: Any) -> Any:
+    def triton(*arrays: Any) -> Any:
+        return run(importlib.import_module("jgemma.triton.attention"), options, *arrays)
 
-
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
-def _forward(q, k, v, start, end, scale, softcap, ring):
-    T, S = q.shape[1], k.shape[1]
-    start, end = jnp.maximum(start, 0), end if ring else jnp.minimum(end, S)
-    q, start, end = (_pad(x, xla.multiple(T)) for x in (q, start, end))
-    k, v = (_pad(x, xla.multiple(S)) for x in (k, v))
-    out, lse = xla.forward(q, k, v, start, end, scale=scale, softcap=softcap, ring=S * ring)
-    return out[:, :T], lse[..., :T]
-
-
-@functools.partial(jax.jit, static_argnums=(9, 10))
-def _backward(q, k, v, start, end, out, lse, d_out, d_lse, scale, softcap):
-    T, S = q.shape[1], k.shape[1]
-    start, end = jnp.maximum(start, 0), jnp.minimum(end, S)
-    q, start, end, out, d_out = (_pad(x, xla.multiple(T)) for x in (q, start, end, out, d_out))
-    lse, d_lse = (_pad(x, xla.multiple(T), 2) for x in (lse, d_lse))
-    k, v = (_pad(x, xla.multiple(S)) for x in (k, v))
-    dq, dk, dv = xla.backward(
-        q, k, v, start, end, out, lse, d_out, d_lse, scale=scale, softcap=softcap
+    tiled = functools.partial(
+        jax.lax.platform_dependent,
+        cpu=functools.partial(run, xla.ON_CPU, options),
+        default=functools.partial(run, xla.ON_ACCELERATOR, options),
     )
-    return dq[:, :T], dk[:, :S], dv[:, :S]
+    ring_fits = not options.ring or k.shape[1] % 128 == 0
+    fits = q.dtype == jnp.bfloat16 and q.shape[-1] <= 256 and ring_fits
+    return backend.choose(q, k, *rest, triton=triton if fits else None, xla=tiled)
+
+
+def _forward(
+    kernel: Any, options: _Options, q: Array, k: Array, v: Array, spans: Spans
+) -> tuple[Array, Array]:
+    (_, queries, _, size), keys = q.shape, k.shape[1]
+    out, lse = kernel.forward(
+        *_padded_inputs(kernel, options, q, k, v, spans),
+        scale=options.scale,
+        softcap=options.softcap,
+        ring=keys if options.ring else 0,
+    )
+    return out[:, :queries, :, :size], lse[..., :queries]
+
+
+def _backward(
+    kernel: Any,
+    options: _Options,
+    q: Array,
+    k: Array,
+    v: Array,
+    spans: Spans,
+    out: Array,
+    lse: Array,
+    d_out: Array,
+    d_lse: Array,
+) -> tuple[Array, ...]:
+    inputs = _padded_inputs(kernel, options, q, k, v, spans)
+    _, queries, _, size = inputs[0].shape
+    out, d_out = (_pad(x, {1: queries, 3: size}) for x in (out, d_out))
+    lse, d_lse = (_pad(x, {2: queries}) for x in (lse, d_lse))
+    gradients = kernel.backward(
+        *inputs, out, lse, d_out, d_lse, scale=options.scale, softcap=options.softcap
+    )
+    return tuple(
+        dx[:, : x.shape[1], :, : x.shape[3]] for dx, x in zip(gradients, (q, k, v), strict=True)
+    )
+
+
+def _padded_inputs(
+    kernel: Any, options: _Options, q: Array, k: Array, v: Array, spans: Spans
+) -> tuple[Array, ...]:
+    start, end = (x.astype(jnp.int32) for x in spans)
+    start, end = jnp.maximum(start, 0), end if options.ring else jnp.minimum(end, k.shape[1])
+    queries, keys, size = kernel.padded_sizes(q.shape[1], k.shape[1], q.shape[3])
+    return (
+        _pad(q, {1: queries, 3: size}),
+        *(_pad(x, {1: keys, 3: size}) for x in (k, v)),
+        *(_pad(jnp.where(start < end, x, 0), {1: queries}) for x in (start, end)),
+    )
+
+
+def _pad(x: Array, sizes: dict[int, int]) -> Array:
+    widths = [(0, sizes.get(axis, n) - n) for axis, n in enumerate(x.shape)]
+    return jnp.pad(x, widths) if any(after for _, after in widths) else x

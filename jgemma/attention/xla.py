@@ -1,64 +1,108 @@
 """Attention in plain XLA: one dense tile if the input is short, else a loop over tiles.
 
 Tiles outside every span are skipped, and the backward pass recomputes probabilities from the
-log-sum-exp, so memory is linear in length. Inside, arrays are `[B, Hkv, T, G, ...]`, where G counts
-the query heads that share a key head.
+log-sum-exp, so memory is linear in length. Inside, the query heads that share a key head become
+more rows of one matrix: `[B, T, H, D]` is held as `[B, Hkv, T * H / Hkv, D]`.
 """
 
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-BLOCK = 256
+Arrays = tuple[Array, ...]
+
 # Stands for log(0). It is finite so that two empty runs can be joined without a NaN.
 EMPTY = -1e30
 
 
-def multiple(length: int) -> int:
-    """What a query or key length has to be a multiple of."""
-    return min(length, BLOCK)
+@dataclasses.dataclass(frozen=True)
+class Tiled:
+    """The kernel. A tile is `block` queries by `block` keys, or fewer queries by more keys."""
+
+    block: int
+    row_by_row: bool
+
+    def padded_sizes(self, queries: int, keys: int, size: int) -> tuple[int, int, int]:
+        height, width = self._tile(queries, keys)
+        return queries + -queries % height, keys + -keys % width, size
+
+    def forward(self, *arrays: Array, **options: Any) -> Arrays:
+        """From `q, k, v, start, end`: the output, and the log-sum-exp as `[B, H, T]`.
+
+        `ring` is the number of slots in a ring of keys, or 0.
+        """
+        return self._run(_forward, arrays, options)
+
+    def backward(self, *arrays: Array, **options: Any) -> Arrays:
+        """From `q, k, v, start, end, out, lse, d_out, d_lse`: the gradients of the first three."""
+        return self._run(_backward, arrays, options)
+
+    def _tile(self, queries: int, keys: int) -> tuple[int, int]:
+        height = min(queries, self.block)
+        return height, min(keys, self.block // height * self.block)
+
+    def _run(self, function: Callable[..., Arrays], arrays: Arrays, options: Any) -> Arrays:
+        lengths = arrays[0].shape[1], arrays[1].shape[1]
+        run = functools.partial(function, tile=self._tile(*lengths), **options)
+        if not self.row_by_row or self._tile(*lengths) == lengths:
+            return run(*arrays)
+        return tuple(x[:, 0] for x in lax.map(lambda row: run(*(x[None] for x in row)), arrays))
 
 
-def forward(
+# A CPU is fastest on a tile that stays in its cache; an accelerator on few, large operations.
+ON_CPU = Tiled(block=128, row_by_row=True)
+ON_ACCELERATOR = Tiled(block=512, row_by_row=False)
+
+
+def _forward(
     q: Array,
     k: Array,
     v: Array,
     start: Array,
     end: Array,
     *,
+    tile: tuple[int, int],
     scale: float,
     softcap: float | None,
     ring: int,
-) -> tuple[Array, Array]:
-    """The output `[B, T, H, D]` and the log-sum-exp `[B, H, T]`."""
-    shape, keys = q.shape, k.shape[1]
-    q, k, v = _group(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
+) -> Arrays:
+    (_, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
+    height, width = tile
+    k_t, v = _key_blocks(k, width).mT, _key_blocks(v, width)
 
-    def query_block(_: None, block: tuple[Array, ...]) -> tuple[None, tuple[Array, Array]]:
-        q, start, end = block[0], block[1][:, 0], block[2][:, 0]
+    def query_block(_: None, block: Arrays) -> tuple[None, Arrays]:
+        q, start, end = block
 
-        def key_block(at: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def key_block(n: Array, carry: Arrays) -> Arrays:
             top, total, out = carry
-            scores = _scores(q, _keys(k, at), scale, softcap)
-            seen = _seen(start, end, at, multiple(keys), ring)
-            new_top = jnp.maximum(top, jnp.where(seen, scores, EMPTY).max(-1))
-            p = jnp.where(seen, jnp.exp(scores - new_top[..., None]), 0)
-            fade = jnp.exp(top - new_top)
-            out = out * fade[..., None] + _dot("bhtgs,bhsd->bhtgd", p, _keys(v, at))
-            return new_top, total * fade + p.sum(-1), out
+            scores = _scores(q, k_t[n], scale, softcap)
+            scores = jnp.where(_seen(start, end, n, width, ring), scores, -jnp.inf)
+            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+            p, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+            return new_top, total * fade + p.sum(-1, keepdims=True), out * fade + _dot(p, v[n])
 
         zero = jnp.zeros_like(q, jnp.float32)
-        top, total, out = _over_keys(
-            key_block, (zero[..., 0] + EMPTY, zero[..., 0], zero), start, end, keys, ring
-        )
+        carry = zero[..., :1] + EMPTY, zero[..., :1], zero
+        top, total, out = _over_keys(key_block, carry, start, end, keys, width, ring)
         total = jnp.where(total == 0, 1, total)
-        return None, ((out / total[..., None]).astype(q.dtype), top + jnp.log(total))
+        return None, ((out / total).astype(q.dtype), top + jnp.log(total))
 
-    _, (out, lse) = _over_queries(query_block, None, (q, start[:, None], end[:, None]))
-    return out.swapaxes(1, 2).reshape(shape), lse.swapaxes(2, 3).reshape(shape[0], shape[2], -1)
+    blocks = (
+        _query_blocks(q, kv_heads, height),
+        *_span_blocks(start, end, heads // kv_heads, height),
+    )
+    _, outputs = _over_queries(query_block, None, blocks)
+    out, lse = (_join_queries(x, queries, heads) for x in outputs)
+    return out, lse[..., 0].mT
 
 
-def backward(
+def _backward(
     q: Array,
     k: Array,
     v: Array,
@@ -69,100 +113,114 @@ def backward(
     d_out: Array,
     d_lse: Array,
     *,
+    tile: tuple[int, int],
     scale: float,
     softcap: float | None,
-) -> tuple[Array, Array, Array]:
-    """The gradients of `q`, `k` and `v`."""
-    shape, (_, keys, kv_heads, _) = q.shape, k.shape
-    delta = (out.astype(jnp.float32) * d_out).sum(-1) - d_lse.swapaxes(1, 2)
-    rows = tuple(_group(x, kv_heads) for x in (q, d_out, lse.swapaxes(1, 2), delta))
-    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+) -> Arrays:
+    (_, queries, heads, _), (_, keys, kv_heads, _), dtype = q.shape, k.shape, q.dtype
+    height, width = tile
+    if dtype == jnp.float16:  # The gradient of a score can pass its range, at either end.
+        q, k, v, d_out = (x.astype(jnp.float32) for x in (q, k, v, d_out))
+    delta = (out.astype(jnp.float32) * d_out).sum(-1) - d_lse.mT
+    k = _key_blocks(k, width)
+    k_t, v_t = k.mT, _key_blocks(v, width).mT
 
-    def query_block(
-        d_kv: tuple[Array, ...], block: tuple[Array, ...]
-    ) -> tuple[tuple[Array, ...], Array]:
-        q, d_out, lse, delta = block[:4]
-        start, end = block[4][:, 0], block[5][:, 0]
+    # dK and dV are built transposed, so that no tile of scores has to be.
+    def query_block(d_kv: Arrays, block: Arrays) -> tuple[Arrays, Array]:
+        q, d_out, lse, delta, start, end = block
+        q_t, d_out_t = q.mT, d_out.mT
 
-        def key_block(at: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            dq, dk, dv = carry
-            scores = _scores(q, _keys(k, at), scale, softcap)
-            seen = _seen(start, end, at, multiple(keys), ring=0)
-            p = jnp.where(seen, jnp.exp(scores - lse[..., None]), 0)
-            ds = p * (_dot("bhtgd,bhsd->bhtgs", d_out, _keys(v, at)) - delta[..., None]) * scale
+        def key_block(n: Array, carry: Arrays) -> Arrays:
+            dq, dk_t, dv_t = carry
+            scores = _scores(q, k_t[n], scale, softcap)
+            p = jnp.exp(jnp.where(_seen(start, end, n, width), scores - lse, -jnp.inf))
+            ds = p * (_dot(d_out, v_t[n]) - delta) * scale
             if softcap is not None:
                 ds *= 1 - jnp.square(scores / softcap)
-            return (
-                dq + _dot("bhtgs,bhsd->bhtgd", ds, _keys(k, at)),
-                _add_keys(dk, _dot("bhtgs,bhtgd->bhsd", ds, q), at),
-                _add_keys(dv, _dot("bhtgs,bhtgd->bhsd", p, d_out), at),
-            )
+            p, ds = p.astype(q.dtype), ds.astype(q.dtype)
+            dk_t = lax.dynamic_update_index_in_dim(dk_t, dk_t[n] + _dot(q_t, ds), n, 0)
+            dv_t = lax.dynamic_update_index_in_dim(dv_t, dv_t[n] + _dot(d_out_t, p), n, 0)
+            return dq + _dot(ds, k[n]), dk_t, dv_t
 
-        dq, dk, dv = _over_keys(
-            key_block, (jnp.zeros_like(q, jnp.float32), *d_kv), start, end, keys, ring=0
-        )
-        return (dk, dv), dq.astype(q.dtype)
+        carry = jnp.zeros_like(q, jnp.float32), *d_kv
+        dq, dk_t, dv_t = _over_keys(key_block, carry, start, end, keys, width)
+        return (dk_t, dv_t), dq.astype(dtype)
 
-    zero = jnp.zeros_like(k, jnp.float32)
-    (dk, dv), dq = _over_queries(query_block, (zero, zero), (*rows, start[:, None], end[:, None]))
-    return (
-        dq.swapaxes(1, 2).reshape(shape),
-        dk.astype(k.dtype).swapaxes(1, 2),
-        dv.astype(v.dtype).swapaxes(1, 2),
+    rows = q, d_out, lse.mT[..., None], delta[..., None]
+    blocks = (
+        *(_query_blocks(x, kv_heads, height) for x in rows),
+        *_span_blocks(start, end, heads // kv_heads, height),
     )
+    zero = jnp.zeros_like(k_t, jnp.float32)
+    d_kv, dq = _over_queries(query_block, (zero, zero), blocks)
+    dk, dv = (x.astype(dtype).transpose(1, 0, 4, 2, 3).reshape(v.shape) for x in d_kv)
+    return _join_queries(dq, queries, heads), dk, dv
 
 
-def _over_queries(step, carry, rows):
-    import jax
-
-    length = rows[0].shape[2]
-    if length <= BLOCK:
-        return step(carry, rows)
-    blocks = tuple(
-        jnp.moveaxis(x.reshape(*x.shape[:2], -1, BLOCK, *x.shape[3:]), 2, 0) for x in rows
-    )
-    carry, results = lax.scan(step, carry, blocks)
-    return carry, jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4), results)
+def _over_queries(step: Callable[..., Any], carry: Any, blocks: Arrays) -> tuple[Any, Any]:
+    """`lax.scan`, with no loop for a single block."""
+    if len(blocks[0]) > 1:
+        return lax.scan(step, carry, blocks)
+    carry, results = step(carry, tuple(x[0] for x in blocks))
+    return carry, jax.tree.map(lambda x: x[None], results)
 
 
-def _over_keys(step, carry, start, end, keys, ring):
-    if keys <= BLOCK:
+def _over_keys(
+    step: Callable[..., Arrays],
+    carry: Arrays,
+    start: Array,
+    end: Array,
+    keys: int,
+    width: int,
+    ring: int = 0,
+) -> Arrays:
+    """Runs `step` on each block of keys from the first that a span touches to the last."""
+    if keys == width:
         return step(0, carry)
-    if ring:
+    if ring:  # A span that wraps touches both ends of the ring.
         start, end = start % ring, start % ring + end - start
         start, end = jnp.where(end > ring, 0, start), jnp.minimum(end, ring)
-    first = jnp.where(start < end, start, keys).min() // BLOCK
-    stop = (jnp.where(start < end, end, 0).max() + BLOCK - 1) // BLOCK
-    return lax.fori_loop(first, stop, lambda n, carry: step(n * BLOCK, carry), carry)
+    first = jnp.where(start < end, start, keys).min() // width
+    return lax.fori_loop(first, (end.max() + width - 1) // width, step, carry)
 
 
-def _group(x: Array, kv_heads: int) -> Array:
-    return x.reshape(*x.shape[:2], kv_heads, -1, *x.shape[3:]).swapaxes(1, 2)
-
-
-def _keys(x: Array, at: Array | int) -> Array:
-    return lax.dynamic_slice_in_dim(x, at, multiple(x.shape[2]), axis=2)
-
-
-def _add_keys(x: Array, block: Array, at: Array | int) -> Array:
-    return lax.dynamic_update_slice_in_dim(x, _keys(x, at) + block, at, axis=2)
-
-
-def _dot(spec: str, a: Array, b: Array) -> Array:
-    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
-    return jnp.einsum(
-        spec, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32
-    )
-
-
-def _scores(q: Array, k: Array, scale: float, softcap: float | None) -> Array:
-    raw = _dot("bhtgd,bhsd->bhtgs", q, k)
-    return raw * scale if softcap is None else softcap * jnp.tanh(raw * (scale / softcap))
-
-
-def _seen(start: Array, end: Array, at: Array | int, size: int, ring: int) -> Array:
-    slot = at + jnp.arange(size)
-    start, end = start[:, None, :, None, None], end[:, None, :, None, None]
+def _seen(start: Array, end: Array, n: Array, width: int, ring: int = 0) -> Array:
+    slot = n * width + jnp.arange(width)
     if ring:
         return ((slot - start) % ring < end - start) & (slot < ring)
     return (start <= slot) & (slot < end)
+
+
+def _scores(q: Array, k_t: Array, scale: float, softcap: float | None) -> Array:
+    raw = _dot(q, k_t)
+    return raw * scale if softcap is None else softcap * jnp.tanh(raw * (scale / softcap))
+
+
+def _dot(a: Array, b: Array) -> Array:
+    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
+    dimensions = ((3,), (2,)), ((0, 1), (0, 1))
+    return lax.dot_general(a.astype(b.dtype), b, dimensions, precision, jnp.float32)
+
+
+def _key_blocks(x: Array, width: int) -> Array:
+    """`[B, S, Hkv, D]` as `[blocks, B, Hkv, width, D]`."""
+    return x.reshape(len(x), -1, width, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
+
+
+def _query_blocks(x: Array, kv_heads: int, height: int) -> Array:
+    """`[B, T, H, D]` as `[blocks, B, Hkv, height * H / Hkv, D]`."""
+    batch, queries, _, size = x.shape
+    x = x.reshape(batch, queries // height, height, kv_heads, -1, size)
+    return lax.collapse(x.transpose(1, 0, 3, 2, 4, 5), 3, 5)
+
+
+def _span_blocks(start: Array, end: Array, group: int, height: int) -> Arrays:
+    ends = (jnp.broadcast_to(x[..., None, None], (*x.shape, group, 1)) for x in (start, end))
+    return tuple(_query_blocks(x, 1, height) for x in ends)
+
+
+def _join_queries(x: Array, queries: int, heads: int) -> Array:
+    """Undoes `_query_blocks`."""
+    blocks, batch, kv_heads, _, size = x.shape
+    x = x.reshape(blocks, batch, kv_heads, queries // blocks, -1, size)
+    return x.transpose(1, 0, 3, 2, 4, 5).reshape(batch, queries, heads, size)

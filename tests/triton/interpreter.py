@@ -227,6 +227,7 @@ def _interpreting(buffers):
         mock.patch.multiple(builder, create=True, **methods),
         mock.patch.object(interpreter, "_get_np_dtype", np_dtype),
         mock.patch.object(triton.JITFunction, "__call__", call),
+        mock.patch.object(tl.constexpr, "__rmod__", lambda n, x: x % n.value, create=True),
     ):
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={0: tl, 1: tl.core}))
         scope.set_attr(tl.tensor, "__index__", lambda x: int(x.handle.data.item()))

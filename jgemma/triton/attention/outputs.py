@@ -1,0 +1,107 @@
+"""The forward pass: each program takes one block of one head's queries over its keys."""
+
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array
+
+from jgemma.triton.attention import plan
+from jgemma.triton.attention.tiles import (
+    LOG2_E,
+    constants,
+    load,
+    logits,
+    seen,
+    store,
+    tiled,
+    tiling,
+)
+from jgemma.triton.launch import launch
+
+EMPTY = tl.constexpr(-1e30)
+# e^-60 to e^60 leaves room in float32 and bfloat16, so softmax needs no maximum under such a cap.
+LARGEST_SAFE_CAP = 60
+
+
+def forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    start: Array,
+    end: Array,
+    *,
+    scale: float,
+    softcap: float | None,
+    ring: int,
+) -> tuple[Array, Array]:
+    batch, queries, heads, size = q.shape
+    tile = tiling(size).forward
+    return launch(
+        attention_forward,
+        tiled(q, tile.queries),
+        tiled(k, tile.keys),
+        tiled(v, tile.keys),
+        start,
+        end,
+        plan.for_queries(start, end),
+        outputs=(q, jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)),
+        grid=(heads, batch, queries // tile.queries),
+        RING=bool(ring),
+        BOUNDED=softcap is not None and softcap <= LARGEST_SAFE_CAP,
+        **constants(q, k, tile, scale, softcap),
+    )
+
+
+@triton.jit
+def attention_forward(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Start: tl.tensor,
+    End: tl.tensor,
+    Plan: tl.tensor,
+    Out: tl.tensor,
+    Lse: tl.tensor,
+    T: tl.constexpr,
+    S: tl.constexpr,
+    H: tl.constexpr,
+    KV: tl.constexpr,
+    D: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    RING: tl.constexpr,
+    BOUNDED: tl.constexpr,
+) -> None:
+    head, batch = tl.program_id(0), tl.program_id(1)
+    query = T - M - tl.program_id(2) * M  # Late queries see the most keys, so they start first.
+    row, kv_head = batch * T + query, head // (H // KV)
+    start = tl.load(Start + row + tl.arange(0, M))[:, None]
+    end = tl.load(End + row + tl.arange(0, M))[:, None]
+    first, stop, inner_first, inner_stop = plan.read(Plan, row)
+    q = load(Q, row, head, M, H, D)
+
+    out, total = tl.zeros([M, D], tl.float32), tl.zeros([M], tl.float32)
+    top = tl.full([M], 0.0 if BOUNDED else EMPTY, tl.float32)
+    for key in range(first, stop, N):
+        slot = batch * S + (key % S if RING else key)
+        scores, _ = logits(tl.dot(q, load(K, slot, kv_head, N, KV, D).T), SCALE, CAP)
+        if (key < inner_first) | (key >= inner_stop):
+            scores = tl.where(
+                seen(key + tl.arange(0, N)[None, :], start, end), scores, -float("inf")
+            )
+        if not BOUNDED:
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            fade = tl.exp2(top - new_top)
+            scores, top = scores - new_top[:, None], new_top
+            out, total = out * fade[:, None], total * fade
+        p = tl.exp2(scores)
+        total += tl.sum(p, 1)
+        out = tl.dot(p.to(tl.bfloat16), load(V, slot, kv_head, N, KV, D), out)
+
+    lse = tl.where(total == 0, EMPTY, (top + tl.log2(total)) / LOG2_E)
+    tl.store(Lse + (batch * H + head).to(tl.int64) * T + query + tl.arange(0, M), lse)
+    store(Out, row, head, out * tl.where(total == 0, 0.0, 1 / total)[:, None], H)
