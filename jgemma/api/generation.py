@@ -186,11 +186,17 @@ class Chat:
             length = max(length, _CHAT_LENGTH)
             self._engine = Engine(model.decoder, model.tokenizer, length=length, requests=1)
 
+        answer = {"role": "assistant", "content": ""}
+
         def record(completion: Completion) -> None:
-            if completion.tokens:
-                self.messages.extend([message, {"role": "assistant", "content": completion.text}])
+            answer["content"] = completion.text
+            if not completion.tokens:  # The turn never began.
+                self.messages[:] = [
+                    m for m in self.messages if m is not message and m is not answer
+                ]
 
         self._stream = Stream(self._engine, request, record)
+        self.messages += [message, answer]
         return self._stream
 
 

@@ -60,8 +60,10 @@ class Engine:
         self._running: list[Slot] = []
         self._call: _Call | None = None
         self._run = Programs(decoder)
-        self._run.expect((slots, self.length))
+        new = self._run.announce((slots, self.length))
         self._state = self._run(steps.empty, cursors_of({}, slots)[0], length=self.length)
+        if new:
+            self._run.prepare(steps.advance, self._state, np.zeros(slots, bool), np.int32(0))
 
     @property
     def busy(self) -> bool:
@@ -154,7 +156,7 @@ class Engine:
             self._running.append(slot)
             ready[slot.index] = slot.reply
         if pieces:
-            self._run.expect((self.slots, self.length, size))
+            self._run.announce((self.slots, self.length, size))
             self._state = self._run(steps.prefill, self._state, *chunk_of(pieces, size))
         for pair in forks:
             self._state = self._run(steps.fork, self._state, *np.array(pair, np.int32))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,18 +19,28 @@ class Programs:
         self._weights, structure = jax.tree.flatten(decoder)
         self._jitted, self._compiled = _shared(structure)
         self._announced = False
+        self._compiling: dict[Callable[..., Any], Future[Any]] = {}
 
     def __call__(self, step: Callable[..., Any], *args: Any, **static: Any) -> Any:
+        if step in self._compiling:
+            self._compiling.pop(step).result()
         return self._jitted[step](self._weights, *args, **static)
 
-    def expect(self, shape: Hashable) -> None:
-        """Explain the wait, once, if no program of this shape has run yet."""
+    def prepare(self, step: Callable[..., Any], *args: Any) -> None:
+        """Compile a step in the background, while the steps before it compile and run."""
+        pool = ThreadPoolExecutor(1)
+        self._compiling[step] = pool.submit(self._jitted[step].lower(self._weights, *args).compile)
+        pool.shutdown(wait=False)
+
+    def announce(self, shape: Hashable) -> bool:
+        """Explain the wait, once, if this shape is new to the process; and return whether it is."""
         if shape in self._compiled:
-            return
+            return False
         self._compiled.add(shape)
         if not self._announced and (console.is_terminal or console.is_jupyter):
             say("Compiling for this size of job; the next one like it starts at once.")
         self._announced = True
+        return True
 
 
 @functools.lru_cache(maxsize=32)
