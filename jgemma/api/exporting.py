@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -32,20 +33,36 @@ def export(
     given. A folder that is not empty is replaced only with `overwrite`; a failure leaves it as
     it was.
     """
-    if not isinstance(model, Model):
-        raise JGemmaError(f"export takes what jgemma.load returns, not a {type(model).__name__}.")
-    if format not in _WRITERS:
-        raise JGemmaError(f"format must be one of {', '.join(_WRITERS)}, not {format!r}.")
+    source = Model.required(model, "export").source
+    out = check_export(out, format, dtype, overwrite, source.paths if source else ())
     wanted = None if dtype is None else float_type(dtype)
-    out, source = Path(out).expanduser().resolve(), model.source
     try:
-        staging.check_destination(out, overwrite, source.paths if source else ())
         with staging.staged(out, overwrite) as folder:
             _WRITERS[format](model, folder, wanted)
             for path in source.companions if source else ():
                 shutil.copyfile(path, folder / path.name)
     except OSError as error:
         raise JGemmaError(f"Cannot export to {out}: {error}. Nothing was changed.") from error
+    return out
+
+
+def check_export(
+    out: str | os.PathLike[str],
+    format: str,
+    dtype: DTypeLike | None,
+    overwrite: bool,
+    protected: Sequence[Path] = (),
+) -> Path:
+    """Refuse what can be refused without the model. Returns the destination in full."""
+    if format not in _WRITERS:
+        raise JGemmaError(f"format must be one of {', '.join(_WRITERS)}, not {format!r}.")
+    if dtype is not None:
+        float_type(dtype)
+    out = Path(out).expanduser().resolve()
+    try:
+        staging.check_destination(out, overwrite, protected)
+    except OSError as error:
+        raise JGemmaError(f"Cannot export to {out}: {error}.") from error
     return out
 
 

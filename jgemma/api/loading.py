@@ -11,7 +11,7 @@ from jgemma import text
 from jgemma.config import Config
 from jgemma.console import say
 from jgemma.errors import JGemmaError
-from jgemma.formats import description, hf
+from jgemma.formats import description, hf, run
 from jgemma.formats.checkpoint import float_type
 from jgemma.formats.location import ADAPTER_CONFIG, Location, locate
 from jgemma.formats.source import Source, fingerprint, last_modified
@@ -34,10 +34,10 @@ def load(
     revision: str | None = None,
     token: str | None = None,
 ) -> "Model":
-    """Load a hub model, or a folder that holds a model, a PEFT adapter or an export.
+    """Load a hub model, or a folder that holds a model, a PEFT adapter, a run or an export.
 
     `dtype` defaults to bfloat16 on an accelerator and float32 on a CPU. `adapter` is a PEFT
-    folder or hub id. `max_length` lowers the context. `revision` and `token` are for the Hub.
+    folder, hub id or run. `max_length` lowers the context. `revision` and `token` are for the Hub.
     """
     base, tuned = _find(source, adapter, revision, token)
     stored_config = description.read_config(base)
@@ -54,8 +54,11 @@ def load(
         from jgemma.api.model import Model
         from jgemma.formats import factors, opening, orbax, peft, streaming
 
-        dtype = _weight_type(dtype)
-        adapters = {} if tuned is None else peft.read(tuned, config)
+        dtype = weight_type(dtype)
+        adapters = {}
+        if tuned is not None:
+            is_run = run.is_run(tuned)
+            adapters = run.read_adapters(tuned.folder) if is_run else peft.read(tuned, config)
         stop_if_tokenizer_failed()
         checkpoint = opening.open_weights(base)
         if isinstance(checkpoint, orbax.Orbax) and (saved := checkpoint.adapters()):
@@ -73,9 +76,12 @@ def load(
             modified=last_modified(checkpoint),
             generation_json=json.dumps(generation),
         )
+        if tuned is not None and is_run:
+            run.check_base(tuned.folder, base.name, record.fingerprint)
         decoder = streaming.read_decoder(
             checkpoint, config, dtype, base.name, stop_if_tokenizer_failed
         )
+        record = dataclasses.replace(record, arrays=opening.base_arrays(decoder))
         return Model(factors.attach(decoder, adapters), tokenizer.result(), record)
 
 
@@ -105,9 +111,9 @@ def load_tokenizer(
 def _find(
     source: Name, adapter: Name | None, revision: str | None, token: str | None
 ) -> tuple[Location, Location | None]:
-    """Where the base model is, and where its PEFT adapter is, if it has one."""
+    """Where the base model is, and where its PEFT adapter or run folder is, if it has one."""
     found = locate(source, revision, token)
-    if ADAPTER_CONFIG in found.files:
+    if ADAPTER_CONFIG in found.files or run.is_run(found):
         if adapter is not None:
             raise JGemmaError(
                 f"{found.name} is an adapter itself. Name a base model as the source."
@@ -117,20 +123,25 @@ def _find(
     if adapter is None:
         return found, None
     tuned = locate(adapter, token=token)
-    if not tuned.fetch([ADAPTER_CONFIG]):
-        raise JGemmaError(f"{tuned.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
+    if not tuned.fetch([ADAPTER_CONFIG]) and not run.is_run(tuned):
+        raise JGemmaError(
+            f"{tuned.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter, nor is it a run."
+        )
     return found, tuned
 
 
 def _base_of(adapter: Location) -> Location:
-    settings = read_json(adapter.folder / ADAPTER_CONFIG)
+    if run.is_run(adapter):
+        base = run.read_base(adapter.folder)
+        name, revision = base["name"], base["revision"]
+    else:
+        settings = read_json(adapter.folder / ADAPTER_CONFIG)
+        name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     advice = f"Name the base yourself: jgemma.load(BASE, adapter={adapter.name!r})."
-    if not isinstance(name := settings.get("base_model_name_or_path"), str) or not name:
+    if not isinstance(name, str) or not name:
         raise JGemmaError(f"The adapter {adapter.name} does not name its base model. {advice}")
     try:
-        return locate(
-            name, None if Path(name).is_dir() else settings.get("revision"), adapter.token
-        )
+        return locate(name, None if Path(name).is_dir() else revision, adapter.token)
     except JGemmaError as error:
         raise JGemmaError(f"Cannot find the base of {adapter.name}. {error} {advice}") from None
 
@@ -154,7 +165,7 @@ def _limited(config: Config, max_length: int | None) -> Config:
     return dataclasses.replace(config, context_length=max_length)
 
 
-def _weight_type(dtype: Any) -> str:
+def weight_type(dtype: Any) -> str:
     import jax
 
     if dtype is None:

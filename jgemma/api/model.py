@@ -25,6 +25,12 @@ class Model(nnx.Module):
         self.tokenizer = tokenizer
         self.source = source
 
+    @staticmethod
+    def required(model: object, verb: str) -> "Model":
+        if not isinstance(model, Model):
+            raise JGemmaError(f"{verb} takes what jgemma.load returns, not {type(model).__name__}.")
+        return model
+
     @property
     def config(self) -> Config:
         return self.decoder.config

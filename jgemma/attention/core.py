@@ -1,7 +1,7 @@
 """`attend`: the checks, the padding and the gradient rule that every kernel shares.
 
-A kernel has `padded_sizes`, `forward` and `backward`, as `xla.Tiled` does. It is given arrays of the
-sizes that it asked for, and spans that lie inside the keys; an empty one is (0, 0).
+A kernel has `padded_sizes`, `forward` and `backward`, as `xla.Tiled` does. It is given arrays of
+the sizes that it asked for, and spans that lie inside the keys; an empty one is (0, 0).
 """
 
 import functools

@@ -12,6 +12,7 @@ from jgemma.errors import JGemmaError
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+RUN_MANIFEST = "run.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_TIMEOUT = 10
@@ -73,10 +74,10 @@ def _files_in(folder: Path) -> frozenset[str]:
 
 
 def _checked(location: Location) -> Location:
-    if not location.files & {CONFIG, ADAPTER_CONFIG}:
+    if not location.files & {CONFIG, ADAPTER_CONFIG, RUN_MANIFEST}:
         raise JGemmaError(
             f"{location.name} has no {CONFIG} or {ADAPTER_CONFIG}, so it is not a model in the "
-            "Hugging Face format, a PEFT adapter or a jgemma export."
+            "Hugging Face format, a PEFT adapter, a run folder or a jgemma export."
         )
     return location
 

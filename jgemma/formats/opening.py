@@ -1,12 +1,20 @@
 """Opening a model's weights in whichever format they are, and opening them again to export."""
 
+import weakref
+from typing import Any
+
+import jax
+
+from jgemma import lora
 from jgemma.config import Config
 from jgemma.errors import JGemmaError
 from jgemma.formats import hf, orbax
 from jgemma.formats.checkpoint import StoredCheckpoint
+from jgemma.formats.current import Current
 from jgemma.formats.description import read_config
 from jgemma.formats.location import Location, locate
 from jgemma.formats.source import Source, fingerprint
+from jgemma.modules import Decoder
 
 
 def open_weights(location: Location) -> StoredCheckpoint:
@@ -25,6 +33,17 @@ def reopen(source: Source) -> tuple[StoredCheckpoint, Config]:
     if fingerprint(checkpoint, config) != source.fingerprint:
         raise changed(source, "Its config or its weights are different.")
     return checkpoint, config
+
+
+def base_arrays(decoder: Decoder) -> tuple[weakref.ref[Any], ...]:
+    return tuple(map(weakref.ref, jax.tree.leaves(lora.split(decoder)[1])))
+
+
+def has_weights_of(source: Source, decoder: Decoder) -> bool:
+    """Whether a decoder's base weights are still those that were loaded."""
+    if [id(ref()) for ref in source.arrays] == [id(ref()) for ref in base_arrays(decoder)]:
+        return True
+    return not Current(decoder, reopen(source)[0]).changed
 
 
 def changed(source: Source, how: str) -> JGemmaError:

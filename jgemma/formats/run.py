@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jgemma.errors import JGemmaError
+from jgemma.formats.location import ADAPTER_CONFIG, CONFIG, RUN_MANIFEST, Location
 from jgemma.text.files import read_json
 
 if TYPE_CHECKING:
     from jgemma.formats.factors import Factors
 
-MANIFEST = "run.json"
+MANIFEST = RUN_MANIFEST
 METRICS = "metrics.jsonl"
 PLOT = "loss.svg"
 CHECKPOINTS = "checkpoints"
@@ -30,6 +31,30 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"reads version {VERSION}. Upgrade jgemma."
         )
     return manifest
+
+
+def is_run(location: Location) -> bool:
+    return MANIFEST in location.files and not location.files & {CONFIG, ADAPTER_CONFIG}
+
+
+def read_base(folder: Path) -> dict[str, Any]:
+    """The `name`, `revision` and `fingerprint` of the model that the run began from."""
+    base = read_manifest(folder)["base"]
+    if base["fingerprint"] is None:
+        raise JGemmaError(
+            f"The run in {folder} began from weights that were made or changed in memory, so it "
+            "cannot be loaded. Give the same model to finetune again, and export the result."
+        )
+    return base
+
+
+def check_base(folder: Path, name: str, fingerprint: str) -> None:
+    base = read_base(folder)
+    if base["fingerprint"] != fingerprint:
+        raise JGemmaError(
+            f"The run in {folder} was trained on other weights than those now in {name}. Its base "
+            f"was {base['name']}; name a copy with jgemma.load(BASE, adapter={str(folder)!r})."
+        )
 
 
 def last_step(folder: Path) -> int:

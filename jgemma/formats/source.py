@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -22,13 +23,15 @@ class Source:
     fingerprint: str
     """The same for the same weights, wherever they are stored and however they are sharded."""
     adapter: Path | None = None
-    """The PEFT folder that was loaded with them."""
+    """The PEFT or run folder that was loaded with them."""
     companions: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
     """The tokenizer's files and the others that an export keeps."""
     weights: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
     modified: int = dataclasses.field(default=0, repr=False)
     """When the weights' files were last written."""
     generation_json: str = dataclasses.field(default="{}", repr=False)
+    arrays: tuple[weakref.ref[Any], ...] = dataclasses.field(default=(), repr=False, compare=False)
+    """The base weights as `load` made them. Arrays are immutable, so the same one is unchanged."""
 
     @property
     def generation(self) -> Mapping[str, Any]:

@@ -11,6 +11,9 @@ from jaxtyping import Array
 from jgemma import lora
 from jgemma.errors import JGemmaError
 
+# cuBLAS is as fast as the matmuls that XLA would generate, and needs no time to search for them.
+_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+
 
 class Metrics(NamedTuple):
     loss: Array
@@ -64,4 +67,4 @@ def make_step(
         metrics = Metrics(total * share, count, optax.tree.norm(grads))
         return optax.apply_updates(trainable, updates), state, metrics
 
-    return jax.jit(step, donate_argnums=(0, 1))
+    return jax.jit(step, donate_argnums=(0, 1), compiler_options=_COMPILER_OPTIONS)

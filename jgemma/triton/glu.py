@@ -26,8 +26,8 @@ class Blocks(NamedTuple):
     """For each core of the card."""
 
 
-FORWARD = Blocks(64, 64, 4, 3, 8)
-BACKWARD = Blocks(32, 128, 4, 3, 4)
+FORWARD = Blocks(64, 128, 4, 2, 8)
+BACKWARD = Blocks(64, 64, 4, 3, 8)
 
 
 @triton.jit

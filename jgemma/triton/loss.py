@@ -14,7 +14,7 @@ import triton.language as tl
 from jgemma.triton.launch import launch
 from jgemma.triton.math import tanh
 
-BLOCK, WARPS = 8192, 16
+BLOCK, WARPS = 2048, 4
 
 
 @triton.jit

@@ -16,9 +16,9 @@ from jaxtyping import Array
 from jgemma.triton.attention import plan, stash
 from jgemma.triton.attention.tiles import (
     LOG2_E,
+    capped,
     constants,
     load,
-    logits,
     pointers,
     seen,
     store,
@@ -62,7 +62,7 @@ def backward(
         d_lse,
         query_plan,
         outputs=(q, lse, *[stash.buffer(q, k) if stashed else unused] * 2),
-        grid=(heads, batch, queries // tile.queries),
+        grid=(heads, queries // tile.queries, batch),
         STASH=stashed,
     )
     if stashed:
@@ -113,12 +113,12 @@ def attention_dq(
     CAP: tl.constexpr,
     STASH: tl.constexpr,
 ) -> None:
-    head, batch = tl.program_id(0), tl.program_id(1)
-    query = T - M - tl.program_id(2) * M
+    head, batch = tl.program_id(0), tl.program_id(2)
+    query = T - M - tl.program_id(1) * M
     row, kv_head = batch * T + query, head // (H // KV)
     start = tl.load(Start + row + tl.arange(0, M))[:, None]
     end = tl.load(End + row + tl.arange(0, M))[:, None]
-    first, stop, inner_first, inner_stop = plan.read(Plan, row)
+    ends = plan.read(Plan, row)
     entries = (batch * H + head).to(tl.int64) * T + query + tl.arange(0, M)
     lse, d_lse = tl.load(Lse + entries) * LOG2_E, tl.load(DLse + entries)
     out = tl.load(pointers(Out, row, head, M, H, D))
@@ -127,19 +127,21 @@ def attention_dq(
     tl.store(Delta + entries, delta)
 
     dq = tl.zeros([M, D], tl.float32)
-    for key in range(first, stop, N):
-        k = load(K, batch * S + key, kv_head, N, KV, D)
-        v = load(V, batch * S + key, kv_head, N, KV, D)
-        dots, dp = tl.dot(q, k.T), tl.dot(d_out, v.T)
-        scores, slope = logits(dots, SCALE, CAP)
-        p = tl.exp2(scores - lse[:, None])
-        if (key < inner_first) | (key >= inner_stop):
-            p = tl.where(seen(key + tl.arange(0, N)[None, :], start, end), p, 0.0)
-        ds = (p * slope * (dp - delta[:, None])).to(tl.bfloat16)
-        dq = tl.dot(ds, k, dq)
-        if STASH:
-            stash.write(P, p.to(tl.bfloat16), batch * H + head, query, key, T, S)
-            stash.write(DS, ds, batch * H + head, query, key, T, S)
+    for MASKED in tl.static_range(2):
+        for offset in range(0, plan.length(ends, MASKED), N):
+            key = plan.position(ends, offset, MASKED)
+            k = load(K, batch * S + key, kv_head, N, KV, D)
+            v = load(V, batch * S + key, kv_head, N, KV, D)
+            dots, dp = tl.dot(q, k.T), tl.dot(d_out, v.T)
+            scores, factor, slope = capped(dots, SCALE, CAP)
+            p = tl.exp2(scores * factor - lse[:, None])
+            if MASKED:
+                p = tl.where(seen(key + tl.arange(0, N)[None, :], start, end), p, 0.0)
+            ds = (p * slope * (dp - delta[:, None])).to(tl.bfloat16)
+            dq = tl.dot(ds, k, dq)
+            if STASH:
+                stash.write(P, p.to(tl.bfloat16), batch * H + head, query, key, T, S)
+                stash.write(DS, ds, batch * H + head, query, key, T, S)
     store(DQ, row, head, dq * SCALE, H)
 
 
@@ -172,35 +174,35 @@ def attention_dkv(
     GROUP: tl.constexpr = H // KV
     kv_head, batch, key = tl.program_id(0), tl.program_id(1), tl.program_id(2) * N
     slot = batch * S + key
-    first, stop, inner_first, inner_stop = plan.read(Plan, slot)
+    ends = plan.read(Plan, slot)
     k = load(K, slot, kv_head, N, KV, D)
     if WITH_DK:
         v = load(V, slot, kv_head, N, KV, D)
 
     dk, dv = tl.zeros([N, D], tl.float32), tl.zeros([N, D], tl.float32)
-    # From the last query back, so that programs read the same rows at the same time, from L2.
-    for step in range((stop - first) // M * GROUP):
-        query, head = (
-            tl.multiple_of(stop - M - step // GROUP * M, M),
-            kv_head * GROUP + step % GROUP,
-        )
-        row = batch * T + query
-        entries = (batch * H + head).to(tl.int64) * T + query + tl.arange(0, M)
-        q, d_out = load(Q, row, head, M, H, D), load(DOut, row, head, M, H, D)
-        dots = tl.dot(k, q.T)
-        if WITH_DK:
-            dp = tl.dot(v, d_out.T)
-        scores, slope = logits(dots, SCALE, CAP)
-        p = tl.exp2(scores - tl.load(Lse + entries)[None, :] * LOG2_E)
-        if (query < inner_first) | (query >= inner_stop):
-            start = tl.load(Start + row + tl.arange(0, M))[None, :]
-            end = tl.load(End + row + tl.arange(0, M))[None, :]
-            p = tl.where(seen(key + tl.arange(0, N)[:, None], start, end), p, 0.0)
-        if WITH_DV:
-            dv = tl.dot(p.to(tl.bfloat16), d_out, dv)
-        if WITH_DK:
-            ds = p * slope * (dp - tl.load(Delta + entries)[None, :])
-            dk = tl.dot(ds.to(tl.bfloat16), q, dk)
+    for MASKED in tl.static_range(2):
+        length = plan.length(ends, MASKED)
+        # From the last query back, so that programs read the same rows at the same time, from L2.
+        for step in range(length // M * GROUP):
+            query = tl.multiple_of(plan.position(ends, length - M - step // GROUP * M, MASKED), M)
+            row, head = batch * T + query, kv_head * GROUP + step % GROUP
+            entries = (batch * H + head).to(tl.int64) * T + query + tl.arange(0, M)
+            q, d_out = load(Q, row, head, M, H, D), load(DOut, row, head, M, H, D)
+            dots = tl.dot(k, q.T)
+            if WITH_DK:
+                dp = tl.dot(v, d_out.T)
+            scores, factor, slope = capped(dots, SCALE, CAP)
+            p = tl.exp2(scores * factor - tl.load(Lse + entries)[None, :] * LOG2_E)
+            if MASKED:
+                keys = key + tl.arange(0, N)[:, None]
+                start = tl.load(Start + row + tl.arange(0, M))[None, :]
+                end = tl.load(End + row + tl.arange(0, M))[None, :]
+                p = tl.where((start <= keys) & (keys < end), p, 0.0)
+            if WITH_DV:
+                dv = tl.dot(p.to(tl.bfloat16), d_out, dv)
+            if WITH_DK:
+                ds = p * slope * (dp - tl.load(Delta + entries)[None, :])
+                dk = tl.dot(ds.to(tl.bfloat16), q, dk)
     if WITH_DK:
         store(DK, slot, kv_head, dk * SCALE, KV)
     if WITH_DV:

@@ -1,6 +1,5 @@
 """The forward pass: each program takes one block of one head's queries over its keys."""
 
-
 import jax
 import jax.numpy as jnp
 import triton
@@ -10,9 +9,9 @@ from jaxtyping import Array
 from jgemma.triton.attention import plan
 from jgemma.triton.attention.tiles import (
     LOG2_E,
+    capped,
     constants,
     load,
-    logits,
     seen,
     store,
     tiled,
@@ -47,7 +46,7 @@ def forward(
         end,
         plan.for_queries(start, end),
         outputs=(q, jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)),
-        grid=(heads, batch, queries // tile.queries),
+        grid=(heads, queries // tile.queries, batch),
         RING=bool(ring),
         BOUNDED=softcap is not None and softcap <= LARGEST_SAFE_CAP,
         **constants(q, k, tile, scale, softcap),
@@ -76,31 +75,32 @@ def attention_forward(
     RING: tl.constexpr,
     BOUNDED: tl.constexpr,
 ) -> None:
-    head, batch = tl.program_id(0), tl.program_id(1)
-    query = T - M - tl.program_id(2) * M  # Late queries see the most keys, so they start first.
+    head, batch = tl.program_id(0), tl.program_id(2)
+    query = T - M - tl.program_id(1) * M  # Late queries see the most keys, so they start first.
     row, kv_head = batch * T + query, head // (H // KV)
     start = tl.load(Start + row + tl.arange(0, M))[:, None]
     end = tl.load(End + row + tl.arange(0, M))[:, None]
-    first, stop, inner_first, inner_stop = plan.read(Plan, row)
+    ends = plan.read(Plan, row)
     q = load(Q, row, head, M, H, D)
 
     out, total = tl.zeros([M, D], tl.float32), tl.zeros([M], tl.float32)
     top = tl.full([M], 0.0 if BOUNDED else EMPTY, tl.float32)
-    for key in range(first, stop, N):
-        slot = batch * S + (key % S if RING else key)
-        scores, _ = logits(tl.dot(q, load(K, slot, kv_head, N, KV, D).T), SCALE, CAP)
-        if (key < inner_first) | (key >= inner_stop):
-            scores = tl.where(
-                seen(key + tl.arange(0, N)[None, :], start, end), scores, -float("inf")
-            )
-        if not BOUNDED:
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            fade = tl.exp2(top - new_top)
-            scores, top = scores - new_top[:, None], new_top
-            out, total = out * fade[:, None], total * fade
-        p = tl.exp2(scores)
-        total += tl.sum(p, 1)
-        out = tl.dot(p.to(tl.bfloat16), load(V, slot, kv_head, N, KV, D), out)
+    for MASKED in tl.static_range(2):
+        for offset in range(0, plan.length(ends, MASKED), N):
+            key = plan.position(ends, offset, MASKED)
+            slot = batch * S + (key % S if RING else key)
+            k, v = load(K, slot, kv_head, N, KV, D), load(V, slot, kv_head, N, KV, D)
+            scores, factor, _ = capped(tl.dot(q, k.T), SCALE, CAP)
+            if MASKED:
+                mask = seen(key + tl.arange(0, N)[None, :], start, end)
+                scores = tl.where(mask, scores, -float("inf"))
+            if not BOUNDED:
+                new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+                fade = tl.exp2(top - new_top)
+                top, total, out = new_top, total * fade, out * fade[:, None]
+            p = tl.exp2(scores * factor - top[:, None])
+            total += tl.sum(p, 1)
+            out = tl.dot(p.to(tl.bfloat16), v, out)
 
     lse = tl.where(total == 0, EMPTY, (top + tl.log2(total)) / LOG2_E)
     tl.store(Lse + (batch * H + head).to(tl.int64) * T + query + tl.arange(0, M), lse)

@@ -43,7 +43,27 @@ def for_keys(query_plan: Int[Array, "B blocks 4"], keys: int) -> Int[Array, "B k
 
 
 @triton.jit
-def read(plan: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
+def read(plan: tl.tensor, row: tl.tensor) -> tl.tuple:
     """The plan of the block that holds `row`, counted through the whole batch."""
     entry = plan + row // BLOCK * 4
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def length(ends: tl.tuple, MASKED: tl.constexpr) -> tl.tensor:
+    """Kernels loop over the inner positions, then over those on both sides that need the mask."""
+    first, stop, inner_first, inner_stop = ends
+    inner = inner_stop - inner_first
+    return stop - first - inner if MASKED else inner
+
+
+@triton.jit
+def position(ends: tl.tuple, offset: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    """Where `offset`, which is below `length`, falls."""
+    first, _, inner_first, inner_stop = ends
+    if MASKED:
+        at = first + offset
+        at += tl.where(at < inner_first, 0, inner_stop - inner_first)
+    else:
+        at = inner_first + offset
+    return at

@@ -19,7 +19,7 @@ from jgemma.triton.attention.tiles import Tile, constants, load, on_hopper, tile
 from jgemma.triton.launch import launch
 
 LARGEST_BYTES = 2 << 30
-_TILE = Tile(queries=64, keys=BLOCK.value, warps=8, stages=4)
+_TILE = Tile(queries=64, keys=BLOCK.value, warps=8, stages=3)
 
 
 def buffer(q: Array, k: Array) -> jax.ShapeDtypeStruct:
@@ -42,7 +42,7 @@ def key_gradients(
         *(tiled(x, _TILE.queries) for x in (ds, q, p, d_out)),
         key_plan,
         outputs=(k, k),
-        grid=(2 * kv_heads, batch, keys // _TILE.keys),
+        grid=(2 * kv_heads, keys // _TILE.keys, batch),
         **constants(q, k, _TILE, scale, None),
     )
 
@@ -120,7 +120,7 @@ def _product(
 ) -> None:
     """One block of keys of `SCALE * Stash^T X`, summed over the heads of a group."""
     GROUP: tl.constexpr = H // KV
-    kv_head, batch, block = tl.program_id(0) // 2, tl.program_id(1), tl.program_id(2)
+    kv_head, block, batch = tl.program_id(0) // 2, tl.program_id(1), tl.program_id(2)
     slot = batch * S + block * BLOCK
     first, stop, _, _ = plan.read(Plan, slot)
     total = tl.zeros([BLOCK, D], tl.float32)

@@ -36,11 +36,11 @@ class Tiling(NamedTuple):
     dkv: Tile
 
 
-# By head size. The first table was timed on an H100. The others are sized to fit 163 KiB of shared
-# memory (A100) and 99 KiB (every other card).
+# By head size. The first table was timed on an H100. The second is only sized to fit 99 KiB of
+# shared memory, the least that any card since Ampere has.
 _HOPPER = {
-    64: Tiling(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),
-    128: Tiling(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+    64: Tiling(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2)),
+    128: Tiling(Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),
     256: Tiling(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3)),
 }
 _SMALL = {
@@ -72,7 +72,7 @@ def constants(q: Array, k: Array, tile: Tile, scale: float, cap: float | None) -
 
 
 def tiled(x: Array, rows: int) -> Any:
-    """`x` as an operand that `load` reads in tiles of `rows` by one head: through TMA, on Hopper."""
+    """`x` as an operand that `load` reads in tiles of `rows` by one head, by TMA on Hopper."""
     matrix = x.reshape(x.shape[0] * x.shape[1], -1)
     if not on_hopper():
         return matrix
@@ -116,14 +116,17 @@ def store(
 
 
 @triton.jit
-def logits(dots: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Scores in base 2, and the slope of the cap at each."""
+def capped(dots: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tuple:
+    """Scores, as values and the factor that makes them powers of 2; and the slope of the cap.
+
+    The factor is kept apart so that it joins the subtraction that follows in one instruction.
+    """
     if CAP is None:
-        scores, slope = dots * (SCALE * LOG2_E), 1.0
+        values, factor, slope = dots, SCALE * LOG2_E, 1.0
     else:
-        bounded = tanh(dots * (SCALE / CAP))
-        scores, slope = bounded * (CAP * LOG2_E), 1 - bounded * bounded
-    return scores, slope
+        values = tanh(dots * (SCALE / CAP))
+        factor, slope = CAP * LOG2_E, 1 - values * values
+    return values, factor, slope
 
 
 @triton.jit

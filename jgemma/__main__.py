@@ -1,0 +1,5 @@
+"""`python -m jgemma`."""
+
+from jgemma.cli import main
+
+main()

@@ -1,0 +1,23 @@
+"""A user's data, tokenised for one model and checked against it."""
+
+import datetime
+
+from jgemma.api.model import Model
+from jgemma.console import say
+from jgemma.data import Data, Examples, length_limit, prepare
+from jgemma.errors import JGemmaError
+
+
+def examples_for(
+    model: Model, data: Data, max_length: int | None, date: datetime.date | None = None
+) -> Examples:
+    limit = length_limit(max_length, model.config.context_length)
+    examples = prepare(data, model.tokenizer, max_length=limit, date=date)
+    if (largest := examples.largest_id) >= model.config.vocab_size:
+        row = examples.offsets.searchsorted(examples.tokens.argmax(), side="right")
+        raise JGemmaError(
+            f"Example {row} holds token id {largest}, and this model's ids run from 0 to "
+            f"{model.config.vocab_size - 1}. Remove that token from the data."
+        )
+    say(str(examples.summary))
+    return examples

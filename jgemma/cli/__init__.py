@@ -1,0 +1,29 @@
+"""The command line. A file for each verb, which imports what it needs only when it runs."""
+
+import os
+import sys
+
+import typer
+
+from jgemma.cli import chat, evaluate, export, finetune, generate, preview
+from jgemma.errors import JGemmaError
+
+app = typer.Typer(
+    help="Fine-tune and run Gemma and Llama with JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for verb in (finetune, generate, chat, preview, evaluate, export):
+    app.command(verb.__name__.rpartition(".")[2])(verb.command)
+
+
+def main() -> None:
+    # JAX takes three quarters of a GPU by default, to leave room that a command does not need.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    try:
+        app(prog_name="jgemma")
+    except JGemmaError as error:
+        sys.exit(f"Error: {error}")

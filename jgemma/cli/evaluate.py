@@ -1,0 +1,26 @@
+"""`jgemma evaluate`."""
+
+import jgemma
+from jgemma.cli import options
+
+
+def command(
+    model: options.ModelName,
+    data: options.DataPath,
+    max_length: options.RowLength = None,
+    json: options.Json = False,
+    dtype: options.Dtype = None,
+    adapter: options.AdapterName = None,
+    revision: options.Revision = None,
+    token: options.Token = None,
+) -> None:
+    """Print the loss over the tokens that training would score."""
+    arguments = locals()
+    from jgemma.data import check
+
+    check(data)
+    result = jgemma.evaluate(options.load(arguments), data, max_length=max_length)
+    if json:
+        options.print_json(result)
+    else:
+        print("loss {loss:.4f}  perplexity {perplexity:.3f}  tokens {tokens:,}".format(**result))

@@ -1,0 +1,43 @@
+"""`jgemma generate`."""
+
+import dataclasses
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import jgemma
+from jgemma.cli import options
+
+
+def command(
+    model: options.ModelName,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - for standard input.")],
+    max_new_tokens: options.MaxNewTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    stop: options.Stop = None,
+    seed: options.Seed = None,
+    system: options.System = None,
+    chat: Annotated[bool | None, Option(help="--no-chat continues the text as it is.")] = None,
+    json: options.Json = False,
+    max_length: options.Context = None,
+    dtype: options.Dtype = None,
+    adapter: options.AdapterName = None,
+    revision: options.Revision = None,
+    token: options.Token = None,
+) -> None:
+    """Print the model's reply to a prompt."""
+    arguments = locals()
+    request: Any = sys.stdin.read() if prompt == "-" else prompt
+    if system is not None:
+        request = [{"role": "system", "content": system}, {"role": "user", "content": request}]
+    loaded = options.load(arguments, max_length=max_length)
+    settings = options.sampling(arguments) | {"chat": chat}
+    if json:
+        options.print_json(dataclasses.asdict(jgemma.generate(loaded, request, **settings)))
+    else:
+        options.print_pieces(jgemma.stream(loaded, request, **settings))

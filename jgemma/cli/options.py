@@ -1,0 +1,70 @@
+"""Arguments that several verbs share, and how their results are printed."""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import jgemma
+
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A hub id, or a model, adapter or run folder.")
+]
+DATA_HELP = "A JSON, JSON Lines or text file, or a folder of them."
+DataPath = Annotated[str, Argument(metavar="DATA", help=DATA_HELP)]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+Dtype = Annotated[str | None, Option(help="bfloat16 or float32. The default suits the device.")]
+AdapterName = Annotated[str | None, Option(help="A PEFT adapter or run folder to apply.")]
+Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
+Token = Annotated[str | None, Option(help="A hub access token. The default is the saved login.")]
+RowLength = Annotated[
+    int | None, Option(help="Tokens in a row; longer ones are cut. Default 2048.")
+]
+Context = Annotated[int | None, Option(help="Limit the context to this many tokens.")]
+
+MaxNewTokens = Annotated[int | None, Option(help="The longest reply.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. The default is the model's own.")]
+TopK = Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Sample from the tokens that make up this share.")]
+MinP = Annotated[float | None, Option(help="Drop tokens under this share of the likeliest.")]
+RepetitionPenalty = Annotated[float | None, Option(help="Above 1, discourages repeats.")]
+Stop = Annotated[list[str] | None, Option(help="Text that ends the reply. May be repeated.")]
+Seed = Annotated[int | None, Option(help="Makes the random draws repeatable.")]
+System = Annotated[str | None, Option(help="A system message.")]
+
+_LOADING = ("dtype", "adapter", "revision", "token")
+_SAMPLING = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "stop",
+    "seed",
+)
+
+
+def load(arguments: dict[str, Any], **others: Any) -> "jgemma.Model":
+    """The model that a command's arguments name."""
+    return jgemma.load(arguments["model"], **_pick(arguments, _LOADING) | others)
+
+
+def sampling(arguments: dict[str, Any]) -> dict[str, Any]:
+    return _pick(arguments, _SAMPLING)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+def print_pieces(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print(flush=True)
+
+
+def _pick(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: arguments[name] for name in names if name in arguments}
