@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jgemma.ops.matmul import einsum, times_weight
+from jgemma.ops.matmul import as_matrix, einsum, times_weight
+from jgemma.ops.quantized import Quantized
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +34,7 @@ class LowRank:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Projection:
-    weight: Float[Array, "*groups slots width In"]
+    weight: Float[Array, "*groups slots width In"] | Quantized
     bias: Float[Array, "*groups slots width"] | None = None
     update: LowRank | None = None
 
@@ -75,11 +76,11 @@ def _forward(x: Array, weight: Any, down: Any, low: Any, up: Any) -> tuple[Any, 
 
 def _backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
     (x, weight, down, low, up), (dy, d_low) = saved, cotangents
-    out = "abc"[: dy.ndim - 1]
+    dy = dy.reshape(len(dy), -1)
     d_down = d_up = update = None
     if up is not None:
-        d_low += einsum(f"n{out},{out}r->nr", dy, up.astype(dy.dtype))
-        d_up = einsum(f"n{out},nr->{out}r", dy, low, up.dtype)
+        d_low += einsum("no,or->nr", dy, as_matrix(up).astype(dy.dtype))
+        d_up = einsum("no,nr->or", dy, low, up.dtype).reshape(up.shape)
     if down is not None:
         d_down = einsum("nr,ni->ri", d_low, x, down.dtype)
         update, d_low = (d_low, down.astype(dy.dtype)), None
@@ -87,7 +88,8 @@ def _backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
     dy, d_down, d_up = jax.lax.optimization_barrier((dy, d_down, d_up))
     dx = times_weight(dy, weight, update, backward=True)
     # For a frozen weight nothing reads this, and the compiler drops it.
-    d_weight = einsum(f"n{out},ni->{out}i", dy, x)
+    frozen = isinstance(weight, Quantized)
+    d_weight = None if frozen else einsum("no,ni->oi", dy, x).reshape(weight.shape)
     return dx, d_weight, d_down, d_low, d_up
 
 

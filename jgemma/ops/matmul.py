@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jgemma.ops.quantized import Quantized, dense
+
 
 def einsum(spec: str, left: Array, right: Array, dtype: DTypeLike | None = None) -> Array:
     """`jnp.einsum`, except that float32 is never rounded to the accelerator's default."""
@@ -13,14 +15,25 @@ def einsum(spec: str, left: Array, right: Array, dtype: DTypeLike | None = None)
 
 
 def times_weight(
-    x: Array, weight: Array, update: tuple[Array, Array] | None = None, *, backward: bool = False
+    x: Array,
+    weight: Array | Quantized,
+    update: tuple[Array, Array] | None = None,
+    *,
+    backward: bool = False,
 ) -> Array:
     """`x @ weight.T`, or `x @ weight` going `backward`, plus the same product of `update`."""
-    out = "abc"[: weight.ndim - 1]
-    spec = f"n{out},{out}i->ni" if backward else f"ni,{out}i->n{out}"
-    y = einsum(spec, x, weight)
-    if update is None:
-        return y
-    thin = einsum("nr,ri->ni" if backward else spec, *update)
-    # Kept apart, the thin product is added inside the large one, which has bandwidth to spare.
-    return y + jax.lax.optimization_barrier(thin)
+    shape = len(x), *(weight.shape[-1:] if backward else weight.shape[:-1])
+    spec = "no,oi->ni" if backward else "ni,oi->no"
+    if isinstance(weight, Quantized):
+        # Tied to its use, or the compiler would expand each weight once and keep them all.
+        x, weight = jax.lax.optimization_barrier((x, weight))
+    # Given more than two axes, XLA on a CPU copies the weight for each product.
+    y = einsum(spec, x.reshape(len(x), -1), as_matrix(dense(weight)))
+    if update is not None:
+        # Kept apart, the thin product is added inside the large one, which has bandwidth to spare.
+        y += jax.lax.optimization_barrier(einsum(spec, update[0], as_matrix(update[1])))
+    return y.reshape(shape)
+
+
+def as_matrix(array: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])

@@ -36,7 +36,7 @@ class Quantized:
     codes: Shaped[Array, "*Out codes"]
     """For NF4, two to a byte, the first in the high bits."""
     scales: Float[Array, "*Out blocks"]
-    """For int8 and fp8, a block is a whole row."""
+    """For int8, a block is a row. Fp8 has range enough for one scale, whose axes are all 1."""
     kind: str = dataclasses.field(metadata={"static": True})
     dtype: Any = dataclasses.field(metadata={"static": True})
 
@@ -53,8 +53,12 @@ class Quantized:
 def quantize(weight: Float[Array, "*Out In"], kind: str) -> Quantized:
     """Round to the nearest code, with each block's largest value at the end of the range."""
     *rows, inputs = weight.shape
-    block = math.gcd(inputs, NF4_BLOCK) if kind == "nf4" else inputs
-    blocks = weight.astype(jnp.float32).reshape(*rows, -1, block)
+    shapes = {
+        "nf4": (*rows, -1, math.gcd(inputs, NF4_BLOCK)),
+        "int8": (*rows, 1, inputs),
+        "fp8": (*[1] * weight.ndim, -1),
+    }
+    blocks = weight.astype(jnp.float32).reshape(shapes[kind])
     scales = jnp.abs(blocks).max(axis=-1, keepdims=True) / _LARGEST_CODE[kind]
     scaled = (blocks * jnp.where(scales > 0, 1 / scales, 0)).reshape(weight.shape)
     if kind == "nf4":

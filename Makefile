@@ -1,0 +1,42 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+# The GPU kernels need Python 3.12 or later, even to be compiled.
+KERNEL_PYTHON ?= 3.12
+KERNEL_VENV ?= .venv-kernels
+INSTALL = $(VENV)/bin/uv pip install --quiet --native-tls
+
+.PHONY: demo test lint test-kernels
+
+demo: $(VENV)/.package
+	$(VENV)/bin/python examples/demo.py
+
+test: $(VENV)/.tests
+	$(VENV)/bin/pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.tests
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+test-kernels: $(KERNEL_VENV)/.kernels
+	JAX_PLATFORMS=cpu $(KERNEL_VENV)/bin/pytest -q -n auto --maxprocesses 8 tests/ops tests/attention
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/.package: pyproject.toml | $(VENV)/bin/uv
+	$(INSTALL) --python $(VENV) --editable .
+	touch $@
+
+# torch comes through pip, whose settings may name a CPU build that uv would not look for.
+$(VENV)/.tests: $(VENV)/.package
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0
+	$(INSTALL) --python $(VENV) --editable ".[test]"
+	touch $@
+
+$(KERNEL_VENV)/.kernels: pyproject.toml | $(VENV)/bin/uv
+	$(VENV)/bin/uv venv --quiet --native-tls --clear --python $(KERNEL_PYTHON) $(KERNEL_VENV)
+	$(INSTALL) --python $(KERNEL_VENV) --editable . --group kernels
+	touch $@
