@@ -1,5 +1,11 @@
+import os
+
 import jax
 import pytest
+
+# Tests neither read nor fill the user's compile cache, here or in the commands that they start.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
 
 
 def pytest_runtest_setup(item):

@@ -51,9 +51,13 @@ def load(
             if tokenizer.done():
                 tokenizer.result()
 
+        from jgemma import backend, compile_cache
         from jgemma.api.model import Model
         from jgemma.formats import factors, opening, orbax, peft, streaming
 
+        compile_cache.enable()
+        if backend.gpu() and backend.triton_obstacle():
+            say(f"Running on {backend.describe()}.")
         dtype = weight_type(dtype)
         adapters = {}
         if tuned is not None:

@@ -36,7 +36,7 @@ def command(
     if system is not None:
         request = [{"role": "system", "content": system}, {"role": "user", "content": request}]
     loaded = options.load(arguments, max_length=max_length)
-    settings = options.sampling(arguments) | {"chat": chat}
+    settings: dict[str, Any] = options.sampling(arguments) | {"chat": chat}
     if json:
         options.print_json(dataclasses.asdict(jgemma.generate(loaded, request, **settings)))
     else:

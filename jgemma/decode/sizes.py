@@ -1,10 +1,10 @@
 """The few shapes that programs are compiled for."""
 
 import dataclasses
-import os
 
 import jax
 
+from jgemma import backend
 from jgemma.attention.cache import capacity_for
 from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder
@@ -45,7 +45,7 @@ def slots_for(decoder: Decoder, length: int, requests: int | None) -> int:
     """As many slots as are of use and fit, rounded so that a change in memory seldom recompiles."""
     most = pace_for(decoder).most_slots
     wanted = min(_power_of_two(requests or most), most)
-    each, free = slot_bytes(decoder, length), free_bytes(_device(decoder))
+    each, free = slot_bytes(decoder, length), backend.free_memory()
     if each > free:
         raise JGemmaError(
             f"A cache for {length:,} tokens takes {each / 2**30:.1f} GiB, and {free / 2**30:.1f} "
@@ -63,13 +63,6 @@ def slot_bytes(decoder: Decoder, length: int) -> int:
         for layer in config.layers
     )
     return cached * decoder.dtype.itemsize + 4 * (_LOGIT_COPIES * config.vocab_size + length)
-
-
-def free_bytes(device: jax.Device) -> int:
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    # A CPU reports nothing, and shares its memory with the weights and with other programs.
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
 
 
 def _device(decoder: Decoder) -> jax.Device:

@@ -75,7 +75,7 @@ def add(
             outputs, inputs = linear.part_shape(part)
             a = (2 * random.random((rank, inputs), np.float32) - 1) * inputs**-0.5
             b = np.zeros((outputs, rank), np.float32)
-            adapters[name] = Adapter(*jax.device_put((a, b)), float(alpha or rank))
+            adapters[name] = Adapter(jax.device_put(a), jax.device_put(b), float(alpha or rank))
     return attach(model, adapters)
 
 

@@ -12,8 +12,8 @@ class Frozen(NamedTuple):
 
 def split(model: nnx.Module, trainable: Any = nnx.LoRAParam) -> tuple[nnx.State, Frozen]:
     """The weights that match `trainable` (an NNX filter; adapters by default), and the rest."""
-    structure, chosen, rest = nnx.split(model, trainable, ...)
-    return chosen, Frozen(structure, rest)
+    structure, *states = nnx.split(model, trainable, ...)
+    return states[0], Frozen(structure, states[1])
 
 
 def merge(trainable: nnx.State, frozen: Frozen) -> Any:

@@ -24,7 +24,7 @@ def random_decoder(
         mean = 1 - config.norm_offset if "norm" in jax.tree_util.keystr(path) else 0.0
         values = _draw(seed, index, mean, std, leaf.shape, leaf.dtype)
         drawn.append(_quantize(values, leaf.kind) if isinstance(leaf, Quantized) else values)
-    return structure.unflatten(drawn)
+    return jax.tree.unflatten(structure, drawn)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

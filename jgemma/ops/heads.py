@@ -66,7 +66,7 @@ def _backward(style: NormStyle, inputs: Any, d_heads: Any) -> tuple[Any, ...]:
     fused, rotation, gains = inputs
     # Left to XLA, which drops it when the gains are frozen.
     (d_gains,) = jax.vjp(functools.partial(definition, style, fused, rotation), gains)[1](d_heads)
-    return heads.backward(d_heads, *inputs, *style), None, d_gains
+    return heads.backward(d_heads, fused, rotation, gains, *style), None, d_gains
 
 
 _fused.defvjp(_forward, _backward)

@@ -75,18 +75,19 @@ def _forward(activation: str, wide: Array, adapters: Any) -> tuple[Any, Any]:
     if adapters is None:
         return glu.forward(wide, None, None, None, activation), (wide, None, None, None)
     low, up, down = adapters
-    inputs = wide, *(_for_kernel(array, wide.dtype) for array in (low, up, down.T))
-    out, next_low = glu.forward(*inputs, activation=activation)
-    return (out, next_low[:, : len(down)]), inputs
+    low, up, down_t = (_for_kernel(array, wide.dtype) for array in (low, up, down.T))
+    out, next_low = glu.forward(wide, low, up, down_t, activation)
+    return (out, next_low[:, : len(down)]), (wide, low, up, down_t)
 
 
 def _backward(activation: str, inputs: Any, cotangents: Any) -> tuple[Array, Any]:
     from jgemma.triton import glu
 
-    d_out, d_next_low = cotangents
+    (wide, low, up, down_t), (d_out, d_next_low) = inputs, cotangents
+    backward = functools.partial(glu.backward, wide, low, up, down_t, d_out, activation=activation)
     if d_next_low is None:
-        return glu.backward(*inputs, d_out, None, activation)[0], None
-    grads = glu.backward(*inputs, d_out, _for_kernel(d_next_low, d_out.dtype), activation)
+        return backward(None)[0], None
+    grads = backward(_for_kernel(d_next_low, d_out.dtype))
     d_wide, *thin = jax.lax.optimization_barrier(grads)  # Sum the kernel's shares now, not last.
     d_low, d_up, d_down_t = (array[..., : d_next_low.shape[-1]] for array in thin)
     return d_wide, (d_low, d_up, d_down_t.T)

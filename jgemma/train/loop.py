@@ -85,5 +85,5 @@ def _held_signals() -> Iterator[list[int]]:
         yield held
     finally:
         restore()
-    for number in held:
-        signal.raise_signal(number)
+    for caught in held:
+        signal.raise_signal(caught)

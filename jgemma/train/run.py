@@ -79,7 +79,7 @@ class Run:
         adapters = stored.read_checkpoint(self.folder, "adapters")
         optimizer = stored.read_checkpoint(self.folder, "optimizer")
         leaves = jax.tree.leaves(adapters) + jax.tree.leaves(optimizer)
-        return jax.tree.structure((trainable, state)).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure((trainable, state)), leaves)
 
     def describe_saved(self) -> str:
         self._saving.exception()

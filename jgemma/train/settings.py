@@ -79,7 +79,7 @@ class Settings:
 def _number(name: str, value: Any) -> float:
     least = _LEAST[name]
     whole = isinstance(least, int)
-    kind = numbers.Integral if whole else numbers.Real
+    kind: Any = numbers.Integral if whole else numbers.Real
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:
         bound = "above 0" if 0 < least < 1 else f"of {least:g} or more"
         raise JGemmaError(f"{name} must be a {'whole ' * whole}number {bound}, not {value!r}.")

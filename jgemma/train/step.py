@@ -17,7 +17,7 @@ _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 class Metrics(NamedTuple):
     loss: Array
-    count: Array
+    terms: Array
     """What the loss is a mean over: for fine-tuning, scored tokens."""
     grad_norm: Array
     """Before any clipping."""

@@ -193,7 +193,7 @@ def forward(wide: Any, low: Any, up: Any, down_t: Any, activation: str) -> tuple
     held = triton.cdiv(count, blocks.rows)
     shares, steps = _shares(held, triton.cdiv(width, blocks.columns), blocks)
     out = jax.ShapeDtypeStruct((count, width), wide.dtype)
-    common = {"grid": (held, shares), "ACTIVATION": activation, "STEPS": steps}
+    common: dict[str, Any] = {"grid": (held, shares), "ACTIVATION": activation, "STEPS": steps}
     operands = glu_forward, blocks, wide, low, up, down_t
     if low is None:
         return _run(*operands, NextLow=None, outputs=out, **common), None
@@ -211,10 +211,15 @@ def backward(
     held = triton.cdiv(width, blocks.columns)
     shares, steps = _shares(held, triton.cdiv(count, blocks.rows), blocks)
     d_wide = jax.ShapeDtypeStruct(wide.shape, wide.dtype)
-    common = {"grid": (held, shares), "ACTIVATION": activation, "steps": steps}
+    common: dict[str, Any] = {"grid": (held, shares), "ACTIVATION": activation, "steps": steps}
     operands = glu_backward, blocks, wide, low, up, down_t, d_out, d_next_low
     if low is None:
-        return _run(*operands, dLow=None, dAdapters=None, outputs=d_wide, **common), *[None] * 3
+        return (
+            _run(*operands, dLow=None, dAdapters=None, outputs=d_wide, **common),
+            None,
+            None,
+            None,
+        )
     # Each program writes its share of a sum, where atomics would make the result vary by run.
     d_low = jax.ShapeDtypeStruct((held, *low.shape), low.dtype)
     d_adapters = jax.ShapeDtypeStruct((shares, 3, *down_t.shape), jnp.float32)

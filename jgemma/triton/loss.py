@@ -87,6 +87,7 @@ def label_terms(logits: Any, labels: Any, softcap: float | None, slopes: bool) -
     rows, size = logits.shape
     column = jax.ShapeDtypeStruct((rows,), jnp.float32)
     wide = jax.ShapeDtypeStruct(logits.shape, logits.dtype) if slopes else None
+    absent: dict[str, Any] = {} if slopes else {"Slopes": None}
     return launch(
         label_log_prob,
         logits,
@@ -97,5 +98,5 @@ def label_terms(logits: Any, labels: Any, softcap: float | None, slopes: bool) -
         SOFTCAP=softcap,
         SIZE=size,
         BLOCK=min(BLOCK, triton.next_power_of_2(size)),
-        **({} if slopes else {"Slopes": None}),
+        **absent,
     )

@@ -99,10 +99,11 @@ def norm_backward(
         _put(dY + start, dy, SIZE, BLOCK)
 
 
-def _by_row(kernel: Any, *operands: Any, wanted: dict[str, bool], **constants: float) -> Any:
+def _by_row(kernel: Any, *operands: Any, wanted: dict[str, bool], **constants: Any) -> Any:
     """The kernel's two outputs, each shaped like its first operand, or None if not `wanted`."""
     like = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
     block = triton.next_power_of_2(like.shape[-1])
+    constants |= {name: None for name, want in wanted.items() if not want}
     return launch(
         kernel,
         *operands,
@@ -111,7 +112,6 @@ def _by_row(kernel: Any, *operands: Any, wanted: dict[str, bool], **constants: f
         warps=min(max(block // 512, 1), 16),
         SIZE=like.shape[-1],
         BLOCK=block,
-        **{name: None for name, want in wanted.items() if not want},
         **constants,
     )
 

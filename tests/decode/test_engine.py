@@ -71,8 +71,8 @@ def test_samples_share_one_prefill():
 def test_slots_follow_free_memory(monkeypatch):
     decoder = gemma2().decoder
     each = sizes.slot_bytes(decoder, 1024)
-    monkeypatch.setattr(sizes, "free_bytes", lambda device: 10 * each)
+    monkeypatch.setattr(sizes.backend, "free_memory", lambda: 10 * each)
     assert [sizes.slots_for(decoder, 1024, count) for count in (1, 3, 10_000)] == [1, 4, 6]
-    monkeypatch.setattr(sizes, "free_bytes", lambda device: each - 1)
+    monkeypatch.setattr(sizes.backend, "free_memory", lambda: each - 1)
     with pytest.raises(JGemmaError, match="Lower max_new_tokens"):
         Engine(decoder, length=1024)

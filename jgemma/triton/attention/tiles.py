@@ -17,9 +17,6 @@ from jgemma.triton.math import tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
-# Triton 3.6 does not report this key, and jax-triton has a default for it.
-jax_triton.triton_lib.TensorDescMeta.__required_keys__ -= {"is_im2col"}
-
 
 class Tile(NamedTuple):
     queries: int

@@ -1,0 +1,124 @@
+import json
+import shutil
+import signal
+
+import filelock
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jgemma
+from jgemma import JGemmaError, data
+from jgemma.train.tuner import Tuner
+from tests.formats import folders
+
+ROWS = [{"prompt": f"Say {n}", "completion": f"It is {n * 37}" + "!" * n} for n in range(10)]
+SETTINGS = {"rank": 4, "batch_size": 2, "epochs": 3, "packing": False, "learning_rate": 1e-2}
+
+
+def logged(out, *names):
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [tuple(line[name] for name in names) for line in lines]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return jgemma.load(folders.save(tmp_path_factory.mktemp("base")), dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def finished(model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return jgemma.finetune(model, ROWS, out=out, save_every=4, **SETTINGS), out
+
+
+def test_the_loss_falls_and_the_given_model_is_left_alone(model, finished):
+    assert jgemma.evaluate(finished[0], ROWS)["loss"] < jgemma.evaluate(model, ROWS)["loss"] - 0.5
+    folders.assert_same_weights(model, jgemma.load(model.source.folder, dtype="float32"))
+
+
+def test_the_run_folder_loads_and_keeps_the_last_checkpoints(finished):
+    tuned, out = finished
+    folders.assert_same_weights(tuned, jgemma.load(out, dtype="float32"))
+    assert logged(out, "step") == [(step,) for step in range(1, 16)]
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["12", "15"]
+    assert (out / "loss.svg").read_text().startswith("<svg")
+
+
+def test_a_run_stopped_at_step_7_ends_as_an_unbroken_one(model, finished, tmp_path, monkeypatch):
+    step, calls = Tuner.step, []
+
+    def interrupted(*args):
+        calls.append(args)
+        if len(calls) == 7:
+            signal.raise_signal(signal.SIGINT)
+        return step(*args)
+
+    monkeypatch.setattr(Tuner, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        jgemma.finetune(model, ROWS, out=tmp_path, **SETTINGS)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["7"]
+    resumed = jgemma.finetune(model, ROWS, out=tmp_path, **SETTINGS)
+    assert len(calls) == 15
+    folders.assert_same_weights(resumed, finished[0])
+    names = "step", "loss", "learning_rate", "scored_tokens"
+    assert logged(tmp_path, *names) == logged(finished[1], *names)
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "cause"),
+    [(ROWS[1:], {}, "other data"), (ROWS, {"rank": 8}, "rank=4, not 8")],
+)
+def test_another_job_is_not_mixed_into_a_run(model, finished, rows, changes, cause):
+    with pytest.raises(JGemmaError, match=cause):
+        jgemma.finetune(model, rows, out=finished[1], **SETTINGS | changes)
+
+
+def test_a_run_refuses_another_base(model, finished, tmp_path):
+    other = shutil.copytree(model.source.folder, tmp_path / "other")
+    folders.rewrite(other, lambda t: t | {folders.K_PROJ: t[folders.K_PROJ] * 2})
+    with pytest.raises(JGemmaError, match="trained on other weights"):
+        jgemma.load(other, adapter=finished[1])
+    with pytest.raises(JGemmaError, match="another base model"):
+        jgemma.finetune(jgemma.load(other), ROWS, out=finished[1], **SETTINGS)
+
+
+def test_a_folder_that_is_in_use_is_refused(model, tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(JGemmaError, match="Another run"):
+        jgemma.finetune(model, ROWS, out=tmp_path)
+    (tmp_path / "thesis.txt").write_text("mine")
+    with pytest.raises(JGemmaError, match="not a run folder"):
+        jgemma.finetune(model, ROWS, out=tmp_path)
+
+
+def test_divergence_stops_the_run_before_it_is_logged(model, tmp_path):
+    with pytest.raises(JGemmaError, match="lower learning_rate"):
+        jgemma.finetune(model, ROWS, out=tmp_path, **SETTINGS | {"learning_rate": 1e38})
+    assert np.isfinite(logged(tmp_path, "loss")).all()
+
+
+def test_evaluate_is_the_mean_over_scored_tokens_in_transformers(model):
+    theirs, total, count = folders.in_transformers(model.source.folder), 0.0, 0
+    for row in data.preview(ROWS, model.tokenizer, max_length=2048):
+        tokens, scored = torch.tensor([row.tokens]), torch.tensor([row.scored]).bool()
+        with torch.no_grad():
+            loss = theirs(input_ids=tokens, labels=tokens.where(scored, -100)).loss
+        total, count = total + loss.item() * sum(row.scored), count + sum(row.scored)
+    want = {"loss": total / count, "perplexity": np.exp(total / count), "tokens": count}
+    assert jgemma.evaluate(model, ROWS) == pytest.approx(want, rel=1e-5)
+
+
+def test_evaluation_holds_no_more_on_the_device_for_more_rows(model, monkeypatch):
+    from jgemma.api import evaluation
+
+    live, summed = [], evaluation._summed_loss
+
+    def spy(*args):
+        live.append(len(jax.live_arrays()))
+        return summed(*args)
+
+    monkeypatch.setattr(evaluation, "_summed_loss", spy)
+    jgemma.evaluate(model, ROWS * 20)
+    assert len(live) > 20
+    assert max(live) <= live[2]
