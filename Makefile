@@ -4,7 +4,7 @@ VENV ?= .venv
 # The GPU kernels need Python 3.12 or later, even to be compiled.
 KERNEL_PYTHON ?= 3.12
 KERNEL_VENV ?= .venv-kernels
-INSTALL = $(VENV)/bin/uv pip install --quiet --native-tls
+INSTALL = $(VENV)/bin/uv pip install --quiet
 
 .PHONY: demo test lint test-kernels
 
@@ -37,6 +37,6 @@ $(VENV)/.tests: $(VENV)/.package
 	touch $@
 
 $(KERNEL_VENV)/.kernels: pyproject.toml | $(VENV)/bin/uv
-	$(VENV)/bin/uv venv --quiet --native-tls --clear --python $(KERNEL_PYTHON) $(KERNEL_VENV)
+	$(VENV)/bin/uv venv --quiet --clear --python $(KERNEL_PYTHON) $(KERNEL_VENV)
 	$(INSTALL) --python $(KERNEL_VENV) --editable . --group kernels
 	touch $@
