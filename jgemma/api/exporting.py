@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jgemma.api.model import Model
+from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import description, factors, hf, opening, orbax, peft, staging
 from jgemma.formats.checkpoint import float_type, some
@@ -77,7 +78,7 @@ def _write_orbax(model: Model, folder: Path, dtype: np.dtype | None) -> None:
     source, base = _base(model)
     weights = base if dtype is None else Merged(base, {}, dtype)
     _begin(model, source, folder, weights)
-    is_original = not base.changed and weights.tensors == base.stored.tensors
+    is_original = not (base.changed or source.quantize) and weights.tensors == base.stored.tensors
     original = _original(source, base) if is_original else None
     orbax.write(folder, weights, factors.extract(model.decoder), original)
 
@@ -92,6 +93,11 @@ def _write_peft(model: Model, folder: Path, dtype: np.dtype | None) -> None:
             raise JGemmaError(
                 f"The base weights are no longer those of {source.name} ({some(base.changed)}), "
                 'so the adapters alone would not give this model. Use format="hf" or "orbax".'
+            )
+        if source.quantize:
+            say(
+                f"These adapters go with {source.name} in {source.quantize}. On its 16-bit weights "
+                'they give slightly different results; format="hf" gives this model exactly.'
             )
         original = _original(source, base)
     peft.write(folder, adapters, model.config, original, dtype or np.dtype(np.float32))

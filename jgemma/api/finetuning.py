@@ -1,5 +1,6 @@
 """`finetune`."""
 
+import contextlib
 import dataclasses
 import datetime
 import os
@@ -12,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jgemma import backend, lora
 from jgemma.api.examples import examples_for
-from jgemma.api.loading import weight_type
+from jgemma.api.loading import check_quantize, weight_type
 from jgemma.api.model import Model
 from jgemma.config import Config
 from jgemma.console import say
@@ -21,6 +22,7 @@ from jgemma.errors import JGemmaError
 from jgemma.formats import run as stored
 from jgemma.formats.opening import has_weights_of
 from jgemma.modules import Decoder
+from jgemma.modules.quantize import quantized
 from jgemma.train.loop import train
 from jgemma.train.planner import Plan, plans
 from jgemma.train.run import open_run
@@ -42,12 +44,14 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
     chosen = Settings.checked(**settings)
     decoder = with_adapters(Model.required(model, "finetune").decoder, chosen)
     folder = Path(out).expanduser().resolve()
-    with open_run(folder, chosen) as run:
+    with (
+        open_run(folder, chosen) as run,
+        contextlib.closing(Tuner(decoder, chosen, model.decoder)) as tuner,
+    ):
         # Some templates print the date, which must not change when a run goes on after midnight.
         date = run.manifest["data"]["date"] if run.manifest else datetime.date.today().isoformat()
         examples = examples_for(model, data, chosen.max_length, datetime.date.fromisoformat(date))
         schedule, batches = lay_out(examples, chosen)
-        tuner = Tuner(decoder, chosen)
         manifest = _manifest(model, chosen, schedule, examples, date, tuner)
         run.check_continues(manifest)
         if run.last_step:
@@ -75,7 +79,8 @@ def plan(
     With `memory_limit`, it is for a device of that size even if this machine has less.
     """
     chosen = Settings.checked(**settings)
-    decoder = with_adapters(Decoder(config, weight_type(dtype)), chosen)
+    check_quantize(quantize)
+    decoder = with_adapters(quantized(Decoder(config, weight_type(dtype)), quantize), chosen)
     length = length_limit(chosen.max_length, config.context_length)
     batch_size = chosen.batch_size or default_batch_size(length)
     return plans(decoder, batch_size, length, chosen.memory_limit or memory_limit(chosen))[0]
@@ -96,7 +101,7 @@ def with_adapters(decoder: Decoder, settings: Settings) -> Decoder:
 def _manifest(
     model: Model, settings: Settings, schedule: Schedule, data: Examples, date: str, tuner: Tuner
 ) -> dict[str, Any]:
-    base = dict.fromkeys(("name", "revision", "fingerprint"))
+    base = dict.fromkeys(("name", "revision", "fingerprint", "quantize"))
     if model.source is not None and has_weights_of(model.source, model.decoder):
         base = {key: getattr(model.source, key) for key in base}
     else:

@@ -29,6 +29,7 @@ def load(
     source: Name,
     *,
     dtype: "DTypeLike | None" = None,
+    quantize: str | None = None,
     adapter: Name | None = None,
     max_length: int | None = None,
     revision: str | None = None,
@@ -36,10 +37,14 @@ def load(
 ) -> "Model":
     """Load a hub model, or a folder that holds a model, a PEFT adapter, a run or an export.
 
-    `dtype` defaults to bfloat16 on an accelerator and float32 on a CPU. `adapter` is a PEFT
-    folder, hub id or run. `max_length` lowers the context. `revision` and `token` are for the Hub.
+    `dtype` defaults to bfloat16 on an accelerator and float32 on a CPU. `quantize` is "nf4",
+    "int8" or "fp8"; a run defaults to what it was trained with. `adapter` is a PEFT folder, hub id
+    or run. `max_length` lowers the context. `revision` and `token` are for the Hub.
     """
+    check_quantize(quantize)
     base, tuned = _find(source, adapter, revision, token)
+    if tuned is not None and run.is_run(tuned):
+        quantize = quantize or run.read_base(tuned.folder)["quantize"]
     stored_config = description.read_config(base)
     config = _limited(stored_config, max_length)
     companions = description.companions(base, tuned)
@@ -75,6 +80,7 @@ def load(
             base.folder,
             fingerprint(checkpoint, stored_config),
             adapter=None if tuned is None else tuned.folder,
+            quantize=quantize,
             companions=companions,
             weights=tuple(checkpoint.paths),
             modified=last_modified(checkpoint),
@@ -83,7 +89,7 @@ def load(
         if tuned is not None and is_run:
             run.check_base(tuned.folder, base.name, record.fingerprint)
         decoder = streaming.read_decoder(
-            checkpoint, config, dtype, base.name, stop_if_tokenizer_failed
+            checkpoint, config, dtype, base.name, quantize, stop_if_tokenizer_failed
         )
         record = dataclasses.replace(record, arrays=opening.base_arrays(decoder))
         return Model(factors.attach(decoder, adapters), tokenizer.result(), record)
@@ -99,6 +105,15 @@ def load_config(
     """The config that `load` would use."""
     base, _ = _find(source, None, revision, token)
     return _limited(description.read_config(base), max_length)
+
+
+def stored_quantization(
+    source: Name, *, revision: str | None = None, token: str | None = None
+) -> str | None:
+    """What `load` would hold the projections in, if it were not told."""
+    base, tuned = _find(source, None, revision, token)
+    trained = run.read_base(tuned.folder)["quantize"] if tuned and run.is_run(tuned) else None
+    return trained or ("nf4" if description.is_4_bit(base) else None)
 
 
 def load_tokenizer(
@@ -167,6 +182,11 @@ def _limited(config: Config, max_length: int | None) -> Config:
             "tokens. Ask for that many or fewer."
         )
     return dataclasses.replace(config, context_length=max_length)
+
+
+def check_quantize(kind: str | None) -> None:
+    if kind not in (None, "nf4", "int8", "fp8"):
+        raise JGemmaError(f"quantize must be nf4, int8 or fp8, not {kind!r}.")
 
 
 def weight_type(dtype: Any) -> str:

@@ -12,6 +12,7 @@ from jgemma.config import Config
 from jgemma.errors import JGemmaError
 from jgemma.formats.source import Source
 from jgemma.modules import Decoder, Recompute
+from jgemma.ops.quantized import Quantized
 from jgemma.text import Tokenizer
 
 
@@ -72,9 +73,13 @@ class Model(nnx.Module):
 
     def __repr__(self) -> str:
         adapters, frozen = lora.split(self.decoder)
-        tuned, base = (sum(x.size for x in jax.tree.leaves(tree)) for tree in (adapters, frozen))
+        tuned, base = (
+            sum(x.size for x in jax.tree.leaves(tree, lambda x: isinstance(x, Quantized)))
+            for tree in (adapters, frozen)
+        )
+        types = " and ".join(filter(None, [self.decoder.dtype.name, self.decoder.quantization]))
         size = f"{base:,} parameters" + (f" and {tuned:,} in adapters" if tuned else "")
-        return f"Model({self.config.family}, {size}, {self.decoder.dtype}; {self.kernels})"
+        return f"Model({self.config.family}, {size}, {types}; {self.kernels})"
 
     __str__ = __repr__
 

@@ -19,6 +19,7 @@ def command(
     seed: options.Seed = None,
     max_length: options.Context = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,

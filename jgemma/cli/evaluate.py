@@ -10,6 +10,7 @@ def command(
     max_length: options.RowLength = None,
     json: options.Json = False,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,

@@ -15,6 +15,7 @@ def command(
     dtype: Annotated[str | None, Option(help="The default is the type that was stored.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT and its files.")] = False,
     json: options.Json = False,
+    quantize: options.Quantize = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,

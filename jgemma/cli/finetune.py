@@ -34,6 +34,7 @@ def command(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the memory plan and stop.")] = False,
     json: options.Json = False,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,
@@ -50,9 +51,11 @@ def command(
     Settings.checked(**settings)
     if dry_run:
         from jgemma.api.finetuning import plan
-        from jgemma.api.loading import load_config
+        from jgemma.api.loading import load_config, stored_quantization
 
-        chosen = plan(load_config(model, revision=revision, token=token), dtype=dtype, **settings)
+        config = load_config(model, revision=revision, token=token)
+        quantize = quantize or stored_quantization(model, revision=revision, token=token)
+        chosen = plan(config, dtype=dtype, quantize=quantize, **settings)
         return options.print_json(dataclasses.asdict(chosen)) if json else print(chosen)
     if data is None or out is None:
         raise jgemma.JGemmaError("finetune needs DATA and --out RUN, unless it is a --dry-run.")

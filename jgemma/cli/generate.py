@@ -26,6 +26,7 @@ def command(
     json: options.Json = False,
     max_length: options.Context = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,

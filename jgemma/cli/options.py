@@ -16,6 +16,7 @@ DataPath = Annotated[str, Argument(metavar="DATA", help=DATA_HELP)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Dtype = Annotated[str | None, Option(help="bfloat16 or float32. The default suits the device.")]
+Quantize = Annotated[str | None, Option(help="Hold the projections in nf4, int8 or fp8.")]
 AdapterName = Annotated[str | None, Option(help="A PEFT adapter or run folder to apply.")]
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
 Token = Annotated[str | None, Option(help="A hub access token. The default is the saved login.")]
@@ -34,7 +35,7 @@ Stop = Annotated[list[str] | None, Option(help="Text that ends the reply. May be
 Seed = Annotated[int | None, Option(help="Makes the random draws repeatable.")]
 System = Annotated[str | None, Option(help="A system message.")]
 
-_LOADING = ("dtype", "adapter", "revision", "token")
+_LOADING = ("dtype", "quantize", "adapter", "revision", "token")
 _SAMPLING = (
     "max_new_tokens",
     "temperature",

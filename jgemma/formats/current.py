@@ -7,6 +7,9 @@ from jgemma.errors import JGemmaError
 from jgemma.formats import names
 from jgemma.formats.checkpoint import Checkpoint, Tensor, same
 from jgemma.modules import Decoder
+from jgemma.ops.quantized import Quantized, dense
+
+_BFLOAT16 = np.dtype(jax.numpy.bfloat16)
 
 
 class Current:
@@ -17,9 +20,16 @@ class Current:
         self.naming = names.Naming.of(stored.tensors, tied=decoder.lm_head is None)
         self.tensors = dict(stored.tensors)
         self.changed: dict[str, tuple[jax.Array, names.Part]] = {}
+        self.quantized: dict[str, tuple[Quantized, names.Part]] = {}
+        """These read as the values that their codes stand for."""
         self._on_host: dict[str, np.ndarray] = {}
         for variable, parts in names.weights(decoder):
             array = variable.get_value()
+            if isinstance(array, Quantized):
+                for part in parts:
+                    self.quantized[self.naming(part.name)] = array, part
+                    self.tensors[self.naming(part.name)] = Tensor(part.shape, _BFLOAT16)
+                continue
             values = to_host(array)
             for part in parts:
                 for name in self.naming.copies(part.name):
@@ -34,7 +44,12 @@ class Current:
         return float32 if any(self.tensors[n].dtype == float32 for n in self.changed) else None
 
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
-        return self._own(name)[rows] if name in self.changed else self.stored.read(name, rows)
+        return self._own(name)[rows] if name in self.changed else self.as_loaded(name, rows)
+
+    def as_loaded(self, name: str, rows: slice) -> np.ndarray:
+        if name in self.quantized:
+            return self._own(name)[rows]
+        return self.stored.read(self.origin(name), rows)
 
     def origin(self, name: str) -> str:
         """The source's tensor that this one began as. An untied table began as the tied one."""
@@ -58,10 +73,16 @@ class Current:
     def _own(self, name: str) -> np.ndarray:
         """The model's tensor. Only the latest stays in host memory."""
         if (values := self._on_host.get(name)) is None:
-            array, part = self.changed[name]
-            values = part.grouped(to_host(array)).reshape(part.shape)
+            array, part = self.changed.get(name) or self.quantized[name]
+            whole = to_host(_expanded(array) if isinstance(array, Quantized) else array)
+            values = part.grouped(whole).reshape(part.shape)
             self._on_host = {name: values}
         return values
+
+
+@jax.jit
+def _expanded(weight: Quantized) -> jax.Array:
+    return dense(weight).astype(_BFLOAT16)
 
 
 def to_host(array: jax.Array | np.ndarray) -> np.ndarray:

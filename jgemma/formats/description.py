@@ -15,6 +15,7 @@ from jgemma.text.files import read_json
 
 GENERATION = "generation_config.json"
 
+_QUANTIZATION = "quantization_config"
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # In transformers 5 and 4.
 # Listed by name, so that code and pickles are never downloaded or passed on.
 _OTHERS = (
@@ -32,15 +33,25 @@ def read_config(location: Location) -> Config:
     if not location.fetch([CONFIG]):
         raise location.lacks(CONFIG)
     values = read_json(location.folder / CONFIG)
-    if values.get("quantization_config") or values.get("quantization"):
+    if (values.get(_QUANTIZATION) or values.get("quantization")) and not _is_4_bit(values):
         raise JGemmaError(
-            f"{location.name} is quantised (see quantization_config in its {CONFIG}), which "
-            "jgemma cannot read. Use the 16-bit model that it was made from."
+            f"{location.name} is quantised (see quantization_config in its {CONFIG}), and "
+            "jgemma reads only the 4-bit form of bitsandbytes. Load the 16-bit model that it was "
+            "made from, with quantize if you want it smaller."
         )
     try:
         return parse_config(values)
     except JGemmaError as error:
         raise JGemmaError(f"Cannot load {location.name}. {error}") from None
+
+
+def is_4_bit(location: Location) -> bool:
+    return any(_is_4_bit(read_json(path)) for path in location.fetch([CONFIG]))
+
+
+def _is_4_bit(values: Mapping[str, Any]) -> bool:
+    settings = values.get(_QUANTIZATION)
+    return isinstance(settings, dict) and settings.get("load_in_4bit") is True
 
 
 def write_config(folder: Path, source: Path, dtype: np.dtype | None, tied: bool) -> None:
@@ -51,6 +62,7 @@ def write_config(folder: Path, source: Path, dtype: np.dtype | None, tied: bool)
     for section in (values, values.get("text_config"), values.get("vision_config")):
         if not isinstance(section, dict):
             continue
+        section.pop(_QUANTIZATION, None)
         if dtype is not None:
             keys = [key for key in _DTYPE_KEYS if key in section]
             section |= dict.fromkeys(keys or (_DTYPE_KEYS if section is values else ()), dtype.name)

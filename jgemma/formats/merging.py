@@ -71,7 +71,7 @@ class Merged:
                     count = min(height, math.ceil(_SAMPLED_VALUES / shape[1]))
                 sample = slice(rows.start, rows.start + count)
                 exact = self._exact(name, sample)
-                before = self._base.stored.read(self._base.origin(name), sample)
+                before = self._base.as_loaded(name, sample)
                 error += _squared_distance(exact, exact.astype(dtype)) * height / count
                 update += _squared_distance(exact, before) * height / count
             if math.isnan(update):

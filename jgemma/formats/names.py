@@ -46,7 +46,8 @@ class Part:
     def grouped(self, weight: np.ndarray) -> np.ndarray:
         """The tensor as a view of `weight`, with a first axis for the groups."""
         rows = slice(self.offset, self.offset + self.shape[0] // self.groups)
-        return weight.reshape(self.groups, -1, *self.shape[1:])[:, rows]
+        width = weight.shape[-1:] if len(self.shape) > 1 else ()
+        return weight.reshape(self.groups, -1, *width)[:, rows]
 
     def pieces(self, weight: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of the tensor's rows, each with the view of `weight` that holds them."""
@@ -59,6 +60,10 @@ class Part:
 class Weight(NamedTuple):
     variable: nnx.Variable
     parts: tuple[Part, ...]
+
+    @property
+    def is_projection(self) -> bool:
+        return self.parts[0].name.endswith("_proj.weight")
 
 
 def weights(decoder: Decoder) -> Iterator[Weight]:

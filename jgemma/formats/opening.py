@@ -8,7 +8,7 @@ import jax
 from jgemma import lora
 from jgemma.config import Config
 from jgemma.errors import JGemmaError
-from jgemma.formats import hf, orbax
+from jgemma.formats import bitsandbytes, hf, orbax
 from jgemma.formats.checkpoint import StoredCheckpoint
 from jgemma.formats.current import Current
 from jgemma.formats.description import read_config
@@ -18,7 +18,8 @@ from jgemma.modules import Decoder
 
 
 def open_weights(location: Location) -> StoredCheckpoint:
-    return orbax.Orbax(location) if orbax.MANIFEST in location.files else hf.read(location)
+    stored = orbax.Orbax(location) if orbax.MANIFEST in location.files else hf.read(location)
+    return bitsandbytes.FourBit(stored) if bitsandbytes.is_4_bit(stored) else stored
 
 
 def reopen(source: Source) -> tuple[StoredCheckpoint, Config]:

@@ -24,6 +24,8 @@ class Source:
     """The same for the same weights, wherever they are stored and however they are sharded."""
     adapter: Path | None = None
     """The PEFT or run folder that was loaded with them."""
+    quantize: str | None = None
+    """What `load` was asked to quantise them to."""
     companions: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
     """The tokenizer's files and the others that an export keeps."""
     weights: tuple[Path, ...] = dataclasses.field(default=(), repr=False)

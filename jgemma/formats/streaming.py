@@ -1,10 +1,10 @@
 """From a checkpoint to a decoder on the device, one weight at a time."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,10 @@ from jgemma.config import Config
 from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import names
-from jgemma.formats.checkpoint import FLOATS, Checkpoint, chunks, same, some
+from jgemma.formats.bitsandbytes import FourBit
+from jgemma.formats.checkpoint import FLOATS, Checkpoint, Tensor, chunks, same, some
 from jgemma.modules import Decoder
+from jgemma.ops.quantized import NF4_BLOCK, Quantized, quantize
 
 _READERS = min(8, os.cpu_count() or 1)
 _ALIGNMENT = 64  # XLA on a CPU adopts memory that is aligned to this, and copies any other.
@@ -26,11 +28,13 @@ def read_decoder(
     config: Config,
     dtype: DTypeLike,
     label: str,
+    kind: str | None = None,
     poll: Callable[[], None] = lambda: None,
 ) -> Decoder:
     """Check every tensor's name, shape and type, then read them.
 
-    Errors name `label`. `poll` is called before each weight, and may raise to give up.
+    Errors name `label`. Projections are quantised to `kind` as they arrive. `poll` is called
+    before each weight, and may raise to give up.
     """
     naming = names.Naming.of(checkpoint.tensors, config.tied_head)
     if _has_own_head(checkpoint, naming):
@@ -46,10 +50,13 @@ def read_decoder(
         in_flight = None
         for weight in weights:
             poll()
-            values = _assemble(weight, checkpoint, naming, readers)
+            values = _read(weight, checkpoint, naming, readers, kind)
             # One weight is read while the one before is sent, and no more wait in host memory.
             jax.block_until_ready(in_flight)
-            weight.variable.set_value(in_flight := jax.device_put(values))
+            in_flight = jax.device_put(values)
+            if kind and weight.is_projection and not isinstance(values, Quantized):
+                in_flight = quantize(in_flight, kind, decoder.dtype)
+            weight.variable.set_value(in_flight)
     jax.block_until_ready(in_flight)
     return decoder
 
@@ -87,23 +94,50 @@ def _check(
             )
 
 
+def _read(
+    weight: names.Weight,
+    checkpoint: Checkpoint,
+    naming: names.Naming,
+    readers: Executor,
+    kind: str | None,
+) -> np.ndarray | Quantized:
+    wanted = weight.variable.get_value()
+    *rows, inputs = wanted.shape
+    parts = [dataclasses.replace(part, name=naming(part.name)) for part in weight.parts]
+
+    def assemble(read: Any, width: int, dtype: DTypeLike) -> Any:
+        return _assemble(parts, read, Tensor((*rows, width), np.dtype(dtype)), readers)
+
+    if (
+        isinstance(checkpoint, FourBit)
+        and kind in (None, "nf4")
+        and all(checkpoint.is_nf4(part.name) for part in parts)
+    ):
+        codes = assemble(checkpoint.codes, inputs // 2, np.uint8)
+        scales = assemble(checkpoint.scales, inputs // NF4_BLOCK, np.float32)
+        return Quantized(codes, scales, "nf4", wanted.dtype)
+    # Codes are made from the stored values, so that they do not depend on the type in memory.
+    stored = checkpoint.tensors[parts[0].name].dtype
+    return assemble(
+        checkpoint.read, inputs, stored if kind and weight.is_projection else wanted.dtype
+    )
+
+
 def _assemble(
-    weight: names.Weight, checkpoint: Checkpoint, naming: names.Naming, readers: Executor
+    parts: list[names.Part], read: Callable[..., np.ndarray], wanted: Tensor, readers: Executor
 ) -> np.ndarray:
     """A weight in host memory, fused and cast as its rows are read."""
-    wanted = weight.variable.get_value()
-    size = math.prod(wanted.shape) * wanted.dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    values = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(wanted.dtype)
+    memory = np.empty(wanted.nbytes + _ALIGNMENT, np.uint8)
+    values = memory[-memory.ctypes.data % _ALIGNMENT :][: wanted.nbytes].view(wanted.dtype)
 
     def fill(name: str, rows: slice, piece: np.ndarray) -> None:
-        piece[...] = checkpoint.read(name, rows)
+        piece[...] = read(name, rows)
 
     reads = [
-        readers.submit(fill, naming(part.name), rows, piece)
-        for part in weight.parts
-        for rows, piece in part.pieces(values)
+        readers.submit(fill, part.name, rows, piece)
+        for part in parts
+        for rows, piece in part.pieces(values.reshape(wanted.shape))
     ]
-    for read in reads:
-        read.result()
+    for pending in reads:
+        pending.result()
     return values.reshape(wanted.shape)

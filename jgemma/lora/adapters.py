@@ -11,6 +11,7 @@ from flax import nnx
 from jgemma.errors import JGemmaError
 from jgemma.modules import Adapter, Linear
 from jgemma.ops.matmul import einsum
+from jgemma.ops.quantized import dense
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -80,11 +81,14 @@ def add(
 
 
 def fold(model: Module) -> Module:
-    """The model with each adapter added to its weight in float32, then rounded to that type."""
+    """The model with each adapter added to its weight in float32, then rounded to that type.
+
+    A quantised weight becomes a plain one: rounding back to its codes could erase the update.
+    """
     model = jax.tree.map(lambda array: array, model)
     for _, linear, _ in list(projections(model)):
         if (update := linear.update()) is not None:
-            weight = linear.weight.get_value()
+            weight = dense(linear.weight.get_value())
             down, up = update.joined()
             change = einsum("...r,ri->...i", up, down)
             linear.weight.set_value((weight.astype(jnp.float32) + change).astype(weight.dtype))

@@ -14,12 +14,14 @@ from jgemma.attention import Spans, causal_spans, segment_spans
 from jgemma.config import Config
 from jgemma.modules.attention import LayerCache, Placement
 from jgemma.modules.block import Block
+from jgemma.modules.linear import Linear
 from jgemma.modules.norm import Norm
-from jgemma.modules.recompute import Recompute
+from jgemma.modules.recompute import Recompute, on_device
 from jgemma.modules.rope import rotation
 from jgemma.modules.weight import weight
 from jgemma.ops.loss import softcapped
 from jgemma.ops.matmul import einsum
+from jgemma.ops.quantized import Quantized
 
 Cache = TypeVar("Cache", bound=LayerCache)
 
@@ -48,11 +50,23 @@ class Decoder(nnx.Module):
         self.lm_head = None if config.tied_head else table()
 
     @property
+    def tables(self) -> list[nnx.Variable]:
+        """The embedding, and then the head if it is another array. They may be in host memory."""
+        return [table for table in (self.embed_tokens, self.lm_head) if table is not None]
+
+    @property
     def head(self) -> Float[Array, "V D"]:
-        return (self.embed_tokens if self.lm_head is None else self.lm_head).get_value()
+        return self.tables[-1].get_value()
+
+    @property
+    def quantization(self) -> str | None:
+        linears = (x for _, x in nnx.iter_modules(self) if isinstance(x, Linear))
+        weights = (linear.weight.get_value() for linear in linears)
+        return next((x.kind for x in weights if isinstance(x, Quantized)), None)
 
     def embed(self, tokens: Int[Array, "*N"]) -> Float[Array, "*N D"]:
-        x = jnp.take(self.embed_tokens.get_value(), tokens, axis=0).astype(self.dtype)
+        table = on_device(self.embed_tokens.get_value(), tokens)
+        x = jnp.take(table, tokens, axis=0).astype(self.dtype)
         if not self.config.scale_embeddings:
             return x
         # The scale is rounded to the weights' type, as it was in training.

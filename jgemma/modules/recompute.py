@@ -20,8 +20,10 @@ class Recompute:
     """Those blocks also keep attention's output, the dearest thing to make again on long rows."""
     offload: bool = False
     """What those blocks keep waits in host memory."""
+    offload_tables: bool = False
+    """The embedding and the head wait in host memory, and visit the device for each use."""
     mlp_tile: int | None = None
-    """Their MLPs take this many tokens at a time."""
+    """The recomputed MLPs take this many tokens at a time."""
     logit_rows: int | None = None
     """The loss makes this many rows of logits at a time."""
 
@@ -37,6 +39,14 @@ class Recompute:
         return jax.checkpoint(
             lambda x, *rest: block(checkpoint_name(x, "block_input"), *rest), policy=policy
         )
+
+
+def on_device(table: Array, needed_by: Array) -> Array:
+    """A table that may be in host memory, fetched no sooner than `needed_by` is ready."""
+    if jax.typeof(table).memory_space != jax.memory.Space.Host:
+        return table
+    table, _ = jax.lax.optimization_barrier((table, jax.lax.stop_gradient(needed_by)))
+    return jax.device_put(table, jax.memory.Space.Device)
 
 
 def tiled(function: Callable[[Array], Array], x: Float[Array, "N D"], tile: int | None) -> Array:

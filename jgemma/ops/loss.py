@@ -1,5 +1,6 @@
 """Log-probabilities of labels, without the logits ever existing whole."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,10 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jgemma import backend
+from jgemma.ops import fp8
 from jgemma.ops.matmul import einsum
+from jgemma.ops.quantized import FP8, Quantized, to_fp8
 
 # Rows of logits that exist at once. A CPU gains little from more; a GPU needs them to stay busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 128, 2048
+_FP8_LIFT = 2.0**15  # It puts a probability of 1 near the top of the gradients' type.
 
 
 def softcapped(logits: Array, softcap: float | None) -> Array:
@@ -26,21 +30,27 @@ def log_probs(
     *,
     softcap: float | None = None,
     chunk: int | None = None,
+    allow_fp8: bool = False,
 ) -> Float[Array, "*N"]:
     """The log-probability of each label, in float32; zero where the label is negative.
 
     The work grows with the number of labels, not of positions. When only `hidden` is
-    differentiated, each token's gradient is made in the same pass as its value.
+    differentiated, each token's gradient is made in the same pass as its value, and with
+    `allow_fp8` that pass runs in fp8 on a card that can.
     """
     chunk = chunk or (_CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
     flat = hidden.reshape(labels.size, -1)
-    return _log_probs(flat, head, labels.ravel(), softcap, min(chunk, labels.size)).reshape(
-        labels.shape
-    )
+    chunk = min(chunk, labels.size)
+    in_fp8 = allow_fp8 and fp8.suits(chunk, head.shape, hidden.dtype)
+    return _log_probs(flat, head, labels.ravel(), softcap, chunk, in_fp8).reshape(labels.shape)
 
 
-def label_terms(logits: Array, labels: Array, softcap: float | None, slopes: bool) -> Any:
-    """Each label's log-probability, and its gradient to the raw logits as `scales * slopes`."""
+def label_terms(logits: Array, labels: Array, softcap: float | None, slopes: Any) -> Any:
+    """`(values, scales, slopes, own)`: each label's log-probability, and its gradient.
+
+    The gradient to the raw logits is `scales * slopes`, with slopes of the type given, if one is.
+    In fp8 they are zero at the label, and `own` holds that entry.
+    """
 
     def kernel(logits: Array, labels: Array) -> Any:
         from jgemma.triton import loss
@@ -55,15 +65,21 @@ def label_terms(logits: Array, labels: Array, softcap: float | None, slopes: boo
     )
 
 
-def definition(logits: Array, labels: Array, softcap: float | None, slopes: bool) -> Any:
+def definition(logits: Array, labels: Array, softcap: float | None, slopes: Any) -> Any:
     capped = softcapped(logits, softcap)
     total = jax.nn.logsumexp(capped, axis=-1, keepdims=True)
     picked = softcapped(jnp.take_along_axis(logits, labels[:, None], axis=-1), softcap)
-    slope = (jnp.arange(logits.shape[-1]) == labels[:, None]) - jnp.exp(capped - total)
+    is_label = jnp.arange(logits.shape[-1]) == labels[:, None]
+    slope = is_label - jnp.exp(capped - total)
     if softcap is not None:
         slope *= 1 - jnp.square(capped / softcap)
     values = (picked - total)[:, 0]
-    return values, jnp.ones_like(values), slope.astype(logits.dtype) if slopes else None
+    if slopes != fp8.GRADIENT:
+        return values, jnp.ones_like(values), None if slopes is None else slope.astype(slopes), None
+    slope *= _FP8_LIFT
+    own = jnp.take_along_axis(slope, labels[:, None], axis=-1)[:, 0]
+    others = jnp.where(is_label, 0, slope).astype(slopes)
+    return values, jnp.full_like(values, 1 / _FP8_LIFT), others, own
 
 
 def _sweep(
@@ -75,11 +91,35 @@ def _sweep(
     *,
     slopes: bool = False,
     cotangent: Array | None = None,
+    in_fp8: bool = False,
 ) -> tuple[Array, Array | None, Array | None]:
     """Values; with `slopes`, their gradients to `hidden`; with `cotangent`, the one to `head`."""
     size = labels.size
     # The scored rows first. The rest point past the end, where reads give zero and writes vanish.
     (order,) = jnp.nonzero(labels >= 0, size=size + -size % chunk, fill_value=size)
+    if in_fp8:
+        narrow = to_fp8(head, FP8)
+        # Tensor cores want the summed axis last, and the loop should not transpose in each turn.
+        turned = jax.lax.optimization_barrier(dataclasses.replace(narrow, codes=narrow.codes.T))
+
+    def terms_in_fp8(states: Array, labels: Array) -> tuple[Any, ...]:
+        logits = fp8.product("nd,vd->nv", to_fp8(states, FP8), narrow)
+        value, scale, codes, own = label_terms(logits, labels, softcap, fp8.GRADIENT)
+        others = Quantized(codes, jnp.float32(1), "fp8", states.dtype)
+        rise = fp8.product("nv,dv->nd", others, turned, long=True, dtype=jnp.float32)
+        return value, scale, None, rise + own[:, None] * head[labels]
+
+    def terms(states: Array, labels: Array) -> tuple[Any, ...]:
+        logits = einsum("nd,vd->nv", states, head)
+        value, scale, slope, _ = label_terms(
+            logits, labels, softcap, head.dtype if slopes else None
+        )
+        return (
+            value,
+            scale,
+            slope,
+            einsum("nv,vd->nd", slope, head, jnp.float32) if slopes else None,
+        )
 
     def visit(index: Array, carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
         values, to_hidden, to_head = carry
@@ -89,11 +129,10 @@ def _sweep(
             return array.at[rows].get(mode="fill", fill_value=0)
 
         states = gather(hidden)
-        logits = einsum("nd,vd->nv", states, head)
-        value, scale, slope = label_terms(logits, gather(labels), softcap, slopes)
+        value, scale, slope, rise = (terms_in_fp8 if in_fp8 else terms)(states, gather(labels))
         if slopes:
-            rise = einsum("nv,vd->nd", slope, head, jnp.float32) * scale[:, None]
-            to_hidden = to_hidden.at[rows].set(rise.astype(hidden.dtype), mode="drop")
+            rise = (rise * scale[:, None]).astype(hidden.dtype)
+            to_hidden = to_hidden.at[rows].set(rise, mode="drop")
         if cotangent is not None:
             weighted = (states * (scale * gather(cotangent))[:, None]).astype(states.dtype)
             to_head += einsum("nv,nd->vd", slope, weighted, jnp.float32)
@@ -107,19 +146,26 @@ def _sweep(
     return jax.lax.fori_loop(0, (jnp.sum(labels >= 0) + chunk - 1) // chunk, visit, start)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _log_probs(hidden: Array, head: Array, labels: Array, softcap: Any, chunk: int) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
+def _log_probs(
+    hidden: Array, head: Array, labels: Array, softcap: Any, chunk: int, _: bool
+) -> Array:
     return _sweep(hidden, head, labels, softcap, chunk)[0]
 
 
-def _forward(hidden: Any, head: Any, labels: Any, softcap: Any, chunk: int) -> tuple[Array, Any]:
+def _forward(
+    hidden: Any, head: Any, labels: Any, softcap: Any, chunk: int, in_fp8: bool
+) -> tuple[Array, Any]:
     inputs = hidden.value, head.value, labels.value
-    values, slopes, _ = _sweep(*inputs, softcap, chunk, slopes=not head.perturbed)
+    frozen = not head.perturbed
+    values, slopes, _ = _sweep(*inputs, softcap, chunk, slopes=frozen, in_fp8=in_fp8 and frozen)
     # The head's gradient sums over tokens, so it has to wait for their cotangents.
     return values, (slopes, inputs if head.perturbed else None)
 
 
-def _backward(softcap: Any, chunk: int, saved: Any, cotangent: Array) -> tuple[Any, Any, None]:
+def _backward(
+    softcap: Any, chunk: int, in_fp8: bool, saved: Any, cotangent: Array
+) -> tuple[Any, Any, None]:
     (slopes, inputs), to_head = saved, None
     if inputs is not None:
         hidden, head, labels = inputs

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jgemma.ops import fp8
 from jgemma.ops.quantized import Quantized, dense
 
 
@@ -15,20 +16,23 @@ def einsum(spec: str, left: Array, right: Array, dtype: DTypeLike | None = None)
 
 
 def times_weight(
-    x: Array,
+    x: Array | Quantized,
     weight: Array | Quantized,
     update: tuple[Array, Array] | None = None,
     *,
     backward: bool = False,
 ) -> Array:
     """`x @ weight.T`, or `x @ weight` going `backward`, plus the same product of `update`."""
-    shape = len(x), *(weight.shape[-1:] if backward else weight.shape[:-1])
+    shape = x.shape[0], *(weight.shape[-1:] if backward else weight.shape[:-1])
     spec = "no,oi->ni" if backward else "ni,oi->no"
     if isinstance(weight, Quantized):
         # Tied to its use, or the compiler would expand each weight once and keep them all.
         x, weight = jax.lax.optimization_barrier((x, weight))
-    # Given more than two axes, XLA on a CPU copies the weight for each product.
-    y = einsum(spec, x.reshape(len(x), -1), as_matrix(dense(weight)))
+    if isinstance(weight, Quantized) and fp8.multiplies(x, weight):
+        y = fp8.product(spec, fp8.operand(x, backward=backward), weight)
+    else:
+        # Given more than two axes, XLA on a CPU copies the weight for each product.
+        y = einsum(spec, dense(x).reshape(shape[0], -1), as_matrix(dense(weight)))
     if update is not None:
         # Kept apart, the thin product is added inside the large one, which has bandwidth to spare.
         y += jax.lax.optimization_barrier(einsum(spec, update[0], as_matrix(update[1])))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jgemma import backend
+from jgemma.ops import fp8, fp8_mlp
 from jgemma.ops.linear import Projection, adapted, project
 from jgemma.ops.matmul import einsum
 
@@ -26,11 +27,30 @@ def gated_mlp(
     first, second = gate_up.update, down.update
     if not (first and second and first.up.shape[-1] == second.up.shape[-1] <= _LARGEST_FUSED_RANK):
         return project(gate(project(x, gate_up), None, activation)[0], down)[:, 0]
+    in_fp8 = all(fp8.multiplies(x, p.weight) and p.bias is None for p in (gate_up, down))
+    xla = functools.partial(_with_adapters, activation)
+    if not in_fp8:
+        return xla(x, gate_up, down)
+    return backend.choose(x, gate_up, down, triton=functools.partial(_in_fp8, activation), xla=xla)
+
+
+def _with_adapters(activation: str, x: Array, gate_up: Any, down: Any) -> Array:
+    first, second = gate_up.update, down.update
     wide, low = adapted(x, gate_up, down=first.down.reshape(-1, x.shape[-1]))
     assert low is not None
     adapters = low.reshape(len(x), 2, -1), first.up, second.down[0]
     hidden, low = gate(wide, adapters, activation)
     return adapted(hidden, down, low=low, up=second.up)[0][:, 0]
+
+
+def _in_fp8(activation: str, x: Array, gate_up: Any, down: Any) -> Array:
+    first, second = gate_up.update, down.update
+    a, b, next_a, next_b = (
+        _for_kernel(array, jnp.float32)
+        for array in (first.down.mT, first.up, second.down[0].T, second.up[0])
+    )
+    lora = a.mT.reshape(-1, x.shape[-1]), b, next_a, next_b
+    return fp8_mlp.gated_mlp(activation, x, (gate_up.weight, down.weight), lora)
 
 
 def gate(wide: Float[Array, "N 2 F"], adapters: Any, activation: str) -> tuple[Array, Any]:
@@ -73,10 +93,10 @@ def _forward(activation: str, wide: Array, adapters: Any) -> tuple[Any, Any]:
     from jgemma.triton import glu
 
     if adapters is None:
-        return glu.forward(wide, None, None, None, activation), (wide, None, None, None)
+        return glu.forward(wide, None, None, None, activation)[:2], (wide, None, None, None)
     low, up, down = adapters
     low, up, down_t = (_for_kernel(array, wide.dtype) for array in (low, up, down.T))
-    out, next_low = glu.forward(wide, low, up, down_t, activation)
+    out, next_low, _ = glu.forward(wide, low, up, down_t, activation)
     return (out, next_low[:, : len(down)]), (wide, low, up, down_t)
 
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-KINDS = ("nf4", "int8", "fp8")
 FP8 = jnp.float8_e4m3fn
 
 # The 4-bit NormalFloat of QLoRA (Dettmers et al., 2023), as bitsandbytes stores it.
@@ -25,18 +24,17 @@ NF4_VALUES = np.array(
     ],
     np.float32,
 ).ravel()
-_LARGEST_CODE = {"nf4": 1.0, "int8": 127.0, "fp8": 448.0}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """It stands in for an array of `shape` and `dtype`."""
+    """It stands in for an array of `shape` and `dtype`, whose values are all bfloat16 ones."""
 
     codes: Shaped[Array, "*Out codes"]
     """For NF4, two to a byte, the first in the high bits."""
     scales: Float[Array, "*Out blocks"]
-    """For int8, a block is a row. Fp8 has range enough for one scale, whose axes are all 1."""
+    """For int8, a block is a row. Fp8 has range enough for one scale."""
     kind: str = dataclasses.field(metadata={"static": True})
     dtype: Any = dataclasses.field(metadata={"static": True})
 
@@ -45,21 +43,20 @@ class Quantized:
         return *self.codes.shape[:-1], self.codes.shape[-1] * (2 if self.kind == "nf4" else 1)
 
     @property
-    def ndim(self) -> int:
-        return self.codes.ndim
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
-def quantize(weight: Float[Array, "*Out In"], kind: str) -> Quantized:
+@functools.partial(jax.jit, static_argnames=("kind", "dtype"))
+def quantize(weight: Float[Array, "*Out In"], kind: str, dtype: Any = None) -> Quantized:
     """Round to the nearest code, with each block's largest value at the end of the range."""
     *rows, inputs = weight.shape
-    shapes = {
-        "nf4": (*rows, -1, math.gcd(inputs, NF4_BLOCK)),
-        "int8": (*rows, 1, inputs),
-        "fp8": (*[1] * weight.ndim, -1),
-    }
-    blocks = weight.astype(jnp.float32).reshape(shapes[kind])
-    scales = jnp.abs(blocks).max(axis=-1, keepdims=True) / _LARGEST_CODE[kind]
+    dtype = jnp.dtype(dtype or weight.dtype)
+    if kind == "fp8":
+        return dataclasses.replace(to_fp8(weight, FP8), dtype=dtype)
+    block, top = (math.gcd(inputs, NF4_BLOCK), 1) if kind == "nf4" else (inputs, 127)
+    blocks = weight.astype(jnp.float32).reshape(*rows, -1, block)
+    scales = jnp.abs(blocks).max(axis=-1, keepdims=True) / top
     scaled = (blocks * jnp.where(scales > 0, 1 / scales, 0)).reshape(weight.shape)
     if kind == "nf4":
         bounds = [(low + high) / 2 for low, high in itertools.pairwise(NF4_VALUES)]
@@ -67,17 +64,35 @@ def quantize(weight: Float[Array, "*Out In"], kind: str) -> Quantized:
         pairs = indices.reshape(*rows, -1, 2)
         codes = pairs[..., 0] << 4 | pairs[..., 1]
     else:
-        codes = scaled.round().astype(jnp.int8) if kind == "int8" else scaled.astype(FP8)
-    return Quantized(codes, scales[..., 0], kind, weight.dtype)
+        codes = scaled.round().astype(jnp.int8)
+    return Quantized(codes, scales[..., 0], kind, dtype)
+
+
+def largest(x: Array) -> Float[Array, ""]:
+    return jnp.abs(x).max().astype(jnp.float32)
+
+
+def fp8_scale(bound: Float[Array, ""], codes: Any) -> Float[Array, ""]:
+    """The least power of two that brings `bound` within the range of the type `codes`."""
+    bits = jnp.maximum(bound / float(jnp.finfo(codes).max), 2.0**-100).view(jnp.uint32)
+    return ((bits + 0x7FFFFF) & 0x7F800000).view(jnp.float32)
+
+
+def to_fp8(x: Array, codes: Any, bound: Array | None = None) -> Quantized:
+    """`bound` is the largest magnitude in `x`, if the caller knows it."""
+    scale = fp8_scale(largest(x) if bound is None else bound, codes)
+    return Quantized((x.astype(jnp.float32) * (1 / scale)).astype(codes), scale, "fp8", x.dtype)
 
 
 def dense(weight: Array | Quantized) -> Array:
-    """The values that a weight stands for."""
+    """The values that a weight stands for. They are the same in every type and in an export."""
     if not isinstance(weight, Quantized):
         return weight
     values = weight.codes
     if weight.kind == "nf4":
         indices = values[..., None] >> np.array([4, 0], np.uint8) & 15
         values = jnp.asarray(NF4_VALUES).at[indices].get(mode="promise_in_bounds")
-    blocks = values.astype(jnp.float32).reshape(*weight.scales.shape, -1)
-    return (blocks * weight.scales[..., None]).astype(weight.dtype).reshape(weight.shape)
+    blocks = values.astype(jnp.float32).reshape(*weight.scales.shape, -1) * weight.scales[..., None]
+    if weight.dtype != jnp.bfloat16:
+        blocks = jax.lax.reduce_precision(blocks, exponent_bits=8, mantissa_bits=7)
+    return blocks.astype(weight.dtype).reshape(weight.shape)

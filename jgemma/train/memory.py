@@ -27,6 +27,7 @@ class Footprint:
 
     def __post_init__(self) -> None:
         self.adapters, self.weights = map(tree_bytes, lora.split(self.decoder))
+        self.quantized = self.decoder.quantization
 
     def peak(self, tokens: int, recompute: Recompute, accumulating: bool) -> int:
         """Bytes, for a step that runs `tokens` at a time."""
@@ -36,6 +37,11 @@ class Footprint:
         kept = saved + sum(self._attention(layer) + self._mlp(layer) for layer in whole)
         logit_rows = min(recompute.logit_rows or tokens, tokens)
         logits = logit_rows * config.vocab_size * (2 if self.fused else 4)
+        table, absent = config.vocab_size * config.hidden_size, 0
+        if recompute.offload_tables:
+            logits, absent = logits + table, table * len(self.decoder.tables)
+        if self.quantized == "fp8" and self.fused:
+            logits += table * 3 // 4  # Two fp8 copies of the head, less what the slopes save.
         moments = [tokens * (kept + 4 * config.hidden_size) + logits]
         if whole:
             moments.append(tokens * (kept + self._backward(whole[-1], 1)))
@@ -44,7 +50,9 @@ class Footprint:
             again = self._attention(rerun[-1]) + share * self._mlp(rerun[-1])
             moments.append(int(tokens * (saved + again + self._backward(rerun[-1], share))))
         state = self.adapters * (_STATE_COPIES + 1 + accumulating)
-        return self.weights + state + max(moments) * self.decoder.dtype.itemsize + _SLACK
+        expanded = 2 * config.layers[0].mlp_size * config.hidden_size * bool(self.quantized)
+        values = max(moments[0], expanded + max(moments[1:])) - absent
+        return self.weights + state + values * self.decoder.dtype.itemsize + _SLACK
 
     def offloaded(self, tokens: int, recompute: Recompute) -> int:
         """Bytes that wait in host memory."""

@@ -14,6 +14,7 @@ _LOGIT_ROWS = {"cpu": (512, 128), "accelerator": (2048, 1024, 256)}
 _MLP_TILE = 8192
 # A pass over the weights costs about as much as this many tokens, however few it serves.
 _PASS_TOKENS = {"cpu": 32, "accelerator": 200}
+_FETCH_TOKENS = 20_000  # And fetching a table from the host, this many.
 _OFFLOAD_COST = 1.0  # In forward passes. With tiling, it ranks after any plain recomputation.
 
 
@@ -40,7 +41,9 @@ class Plan:
         if recompute.mlp_tile:
             parts.append("MLP tiled")
         if recompute.offload:
-            parts.append("activations in host memory")
+            parts.append(
+                f"activations{' and embeddings' * recompute.offload_tables} in host memory"
+            )
         return f"Plan: {', '.join(parts)}; about {_gib(self.memory)} of {_gib(self.limit)}."
 
 
@@ -77,12 +80,13 @@ class _Planner:
                 for layers in range(1, depth + 1):
                     yield Recompute(layers, keep, logit_rows=rows)
                 tile = _MLP_TILE if tokens > _MLP_TILE else None
-                yield Recompute(depth, keep, False, tile, rows)
-                offloading = Recompute(depth, keep, True, tile, rows)
+                yield (tiled := Recompute(depth, keep, mlp_tile=tile, logit_rows=rows))
+                offloading = dataclasses.replace(tiled, offload=True)
                 host_room = backend.host_memory() * 0.9
                 fits_host = self.footprint.offloaded(tokens, offloading) < host_room
                 if self.device != "cpu" and fits_host:
                     yield offloading
+                    yield dataclasses.replace(offloading, offload_tables=True)
 
     def cost(self, plan: Plan) -> float:
         """Time for each token, in multiply-adds."""
@@ -90,6 +94,7 @@ class _Planner:
         tokens = plan.batch_size // plan.micro_batches * plan.length
         head = 2 * config.hidden_size * config.vocab_size
         total = head * (1 + fixed / min(recompute.logit_rows or tokens, tokens))
+        total += head * _FETCH_TOKENS / tokens * recompute.offload_tables
         for depth, layer in enumerate(config.layers):
             mlp = 3 * layer.mlp_size * config.hidden_size
             linear = mlp + 2 * (layer.heads + layer.kv_heads) * layer.head_size * config.hidden_size
@@ -115,7 +120,8 @@ class _Planner:
         advice = (
             f"max_length={fitting} would fit."
             if least(fitting) <= self.limit and fitting < length
-            else f"The weights alone take {_gib(self.footprint.weights)}; use a smaller model."
+            else f"The weights alone take {_gib(self.footprint.weights)}; "
+            f"use {'' if self.footprint.quantized else 'quantize=nf4 or '}a smaller model."
         )
         return JGemmaError(
             f"Training on rows of {length:,} tokens needs {_gib(least(length))} even one row at a "

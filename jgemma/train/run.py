@@ -127,6 +127,7 @@ def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: x for name, x in manifest["settings"].items() if name not in _ADJUSTABLE}
     return {
         "another base model": manifest["base"]["fingerprint"],
+        "another quantize setting": manifest["base"]["quantize"],
         **settings,
         "other adapters": manifest["adapters"],
         "other data": manifest["data"]["fingerprint"],

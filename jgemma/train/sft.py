@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jgemma.modules import Recompute
+from jgemma.modules.recompute import Recompute, on_device
 from jgemma.ops.loss import log_probs
 
 
@@ -20,9 +20,10 @@ def next_token_loss(
     hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute)
     scores = log_probs(
         hidden,
-        decoder.head,
+        on_device(decoder.head, hidden),
         batch.labels,
         softcap=decoder.config.logit_softcap,
         chunk=recompute.logit_rows if recompute else None,
+        allow_fp8=decoder.quantization == "fp8",
     )
     return -scores.sum(), jnp.sum(batch.labels >= 0)

@@ -28,13 +28,19 @@ def memory_limit(settings: Settings, held: int = 0) -> int:
 
 
 class Tuner:
-    """It trains a copy of the decoder's adapters, and leaves the decoder as it was."""
+    """It trains a copy of the decoder's adapters, and once closed leaves the decoder as it was.
 
-    def __init__(self, decoder: Decoder, settings: Settings):
+    `sharing` are other decoders with the same base weights. Offloading frees a table's place on
+    the device only if every holder lets go of it.
+    """
+
+    def __init__(self, decoder: Decoder, settings: Settings, *sharing: Decoder):
         self._decoder, self._settings = decoder, settings
-        stacked = lora.Stacked.of(decoder)
-        self.layout = stacked.layout
-        trainable, self._frozen = lora.split(stacked)
+        self._stacked = lora.Stacked.of(decoder)
+        self._holders: list[Any] = [decoder, self._stacked.base, *sharing]
+        self._offloaded = 0
+        self.layout = self._stacked.layout
+        trainable, self._frozen = lora.split(self._stacked)
         self.trainable = jax.device_put(trainable)
         self.state = jax.jit(_ADAMW.init)(self.trainable)
 
@@ -44,11 +50,17 @@ class Tuner:
         def loss(stacked: lora.Stacked, batch: Batch) -> Any:
             return next_token_loss(stacked.unstack(), batch, plan.recompute)
 
+        if plan.recompute.offload_tables:
+            self._offloaded = self._move_tables("pinned_host")
         rows: Any = jax.ShapeDtypeStruct((plan.batch_size, plan.length), jnp.int32)
         step = make_step(loss, _ADAMW, micro_batches=plan.micro_batches)
         arguments = self.trainable, self.state, self._frozen, Batch(*[rows] * 4)
         self._step = step.lower(*arguments).compile()
-        return tree_bytes(arguments) + self._step.memory_analysis().temp_size_in_bytes
+        return (
+            tree_bytes(arguments)
+            - self._offloaded
+            + self._step.memory_analysis().temp_size_in_bytes
+        )
 
     def fit(self, batch_size: int, length: int) -> planner.Plan:
         """Compile the fastest plan that fits. The compiler has the last word on what does."""
@@ -79,6 +91,21 @@ class Tuner:
 
     def decoder(self) -> Decoder:
         return lora.merge(self.trainable, self._frozen).unstack()
+
+    def close(self) -> None:
+        if self._offloaded:
+            self._move_tables("device")
+            self._offloaded = 0
+
+    def _move_tables(self, memory: str) -> int:
+        """Put the embedding and the head in that kind of memory, and return their size."""
+        tables = [table.get_value() for table in self._decoder.tables]
+        moved = jax.device_put(tables, [x.sharding.with_memory_kind(memory) for x in tables])
+        for holder in self._holders:
+            for table, value in zip(holder.tables, moved, strict=True):
+                table.set_value(value)
+        self._frozen = lora.split(self._stacked)[1]
+        return tree_bytes(jax.block_until_ready(moved))
 
 
 def _clipped_adamw(learning_rate: Any, decay: Any, max_norm: Any) -> Any:

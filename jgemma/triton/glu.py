@@ -4,6 +4,9 @@
 
 Wide is [tokens, 2, width], Low [tokens, 2, rank], Up [2, width, rank] and Down [rank, width].
 Without adapters, the last three are None.
+
+For fp8, the forward pass also finds the largest input and output, and the backward pass writes
+Wide's gradient in 8 bits, divided by Scale.
 """
 
 from typing import Any, NamedTuple
@@ -65,6 +68,7 @@ def glu_forward(
     DownT: tl.tensor,
     Out: tl.tensor,
     NextLow: tl.tensor,
+    Peaks: tl.tensor,
     count: tl.tensor,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -81,6 +85,7 @@ def glu_forward(
         low_gate = _thin(Low, 2 * rows, live_rows, RANK)
         low_up = _thin(Low, 2 * rows + 1, live_rows, RANK)
         next_low = tl.zeros((ROWS, RANK), tl.float32)
+    peak_in, peak_out = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
     for step in tl.range(STEPS, num_stages=STAGES):
         columns = (tl.program_id(1) * STEPS + step) * COLUMNS + tl.arange(0, COLUMNS)
         live_columns = columns < WIDTH
@@ -93,10 +98,17 @@ def glu_forward(
             up = tl.dot(low_up, _thin(Up, WIDTH + columns, live_columns, RANK).T, up)
         out = (_activate(gate, ACTIVATION)[0] * up).to(Out.dtype.element_ty)
         tl.store(Out + rows[:, None] * WIDTH + columns, out, live)
+        if Peaks is not None:
+            peak_in = tl.maximum(peak_in, tl.max(tl.maximum(tl.abs(gate), tl.abs(up)), 1))
+            peak_out = tl.maximum(peak_out, tl.max(tl.abs(out.to(tl.float32)), 1))
         if Low is not None:
             next_low = tl.dot(out, _thin(DownT, columns, live_columns, RANK), next_low)
     if Low is not None:
         _put_thin(NextLow, tl.program_id(1) * count + rows, live_rows, next_low, RANK)
+    if Peaks is not None:
+        Peaks += 2 * (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1))
+        tl.store(Peaks, tl.max(peak_in))
+        tl.store(Peaks + 1, tl.max(peak_out))
 
 
 @triton.jit
@@ -107,6 +119,7 @@ def glu_backward(
     DownT: tl.tensor,
     dOut: tl.tensor,
     dNextLow: tl.tensor,
+    Scale: tl.tensor,
     dWide: tl.tensor,
     dLow: tl.tensor,
     dAdapters: tl.tensor,
@@ -129,6 +142,7 @@ def glu_backward(
         d_gate_b = tl.zeros((COLUMNS, RANK), tl.float32)
         d_up_b = tl.zeros((COLUMNS, RANK), tl.float32)
         d_down_a = tl.zeros((COLUMNS, RANK), tl.float32)
+    gain = 1.0 if Scale is None else 1 / tl.load(Scale)
     for step in tl.range(steps, num_stages=STAGES):
         rows = (tl.program_id(1) * steps + step).to(tl.int64) * ROWS + tl.arange(0, ROWS)
         live_rows = rows < count
@@ -145,11 +159,11 @@ def glu_backward(
             up = tl.dot(low_up, up_b.T, up)
             d_out = tl.dot(d_next_low, down_a.T, d_out)
         value, slope = _activate(gate, ACTIVATION)
-        d_gate = (d_out * up * slope).to(dWide.dtype.element_ty)
-        d_up = (d_out * value).to(dWide.dtype.element_ty)
-        tl.store(dWide + wide, d_gate, live)
-        tl.store(dWide + wide + WIDTH, d_up, live)
+        d_gate, d_up = d_out * up * slope, d_out * value
+        tl.store(dWide + wide, (d_gate * gain).to(dWide.dtype.element_ty), live)
+        tl.store(dWide + wide + WIDTH, (d_up * gain).to(dWide.dtype.element_ty), live)
         if Low is not None:
+            d_gate, d_up = d_gate.to(Low.dtype.element_ty), d_up.to(Low.dtype.element_ty)
             d_gate_b = tl.dot(d_gate.T, low_gate, d_gate_b)
             d_up_b = tl.dot(d_up.T, low_up, d_up_b)
             d_down_a = tl.dot((value * up).to(d_up.dtype).T, d_next_low, d_down_a)
@@ -187,7 +201,9 @@ def _run(kernel: Any, blocks: Blocks, wide: Any, low: Any, *operands: Any, **key
     )
 
 
-def forward(wide: Any, low: Any, up: Any, down_t: Any, activation: str) -> tuple[Any, Any]:
+def forward(
+    wide: Any, low: Any, up: Any, down_t: Any, activation: str, peaks: bool = False
+) -> tuple[Any, Any, Any]:
     count, _, width = wide.shape
     blocks = FORWARD
     held = triton.cdiv(count, blocks.rows)
@@ -196,23 +212,32 @@ def forward(wide: Any, low: Any, up: Any, down_t: Any, activation: str) -> tuple
     common: dict[str, Any] = {"grid": (held, shares), "ACTIVATION": activation, "STEPS": steps}
     operands = glu_forward, blocks, wide, low, up, down_t
     if low is None:
-        return _run(*operands, NextLow=None, outputs=out, **common), None
+        return _run(*operands, NextLow=None, Peaks=None, outputs=out, **common), None, None
     parts = jax.ShapeDtypeStruct((shares, count, low.shape[2]), jnp.float32)
-    out, parts = _run(*operands, outputs=(out, parts), **common)
-    return out, parts.sum(0).astype(wide.dtype)
+    largest: Any = jax.ShapeDtypeStruct((held * shares, 2), jnp.float32) if peaks else None
+    common |= {} if peaks else {"Peaks": None}
+    out, parts, largest = _run(*operands, outputs=(out, parts, largest), **common)
+    return out, parts.sum(0).astype(wide.dtype), largest.max(0) if peaks else None
 
 
 def backward(
-    wide: Any, low: Any, up: Any, down_t: Any, d_out: Any, d_next_low: Any, activation: str
+    wide: Any,
+    low: Any,
+    up: Any,
+    down_t: Any,
+    d_out: Any,
+    d_next_low: Any,
+    activation: str,
+    scale: Any = None,
 ) -> tuple[Any, Any, Any, Any]:
     """Gradients of the first four arguments; those of the adapters are float32."""
     count, _, width = wide.shape
     blocks = BACKWARD
     held = triton.cdiv(width, blocks.columns)
     shares, steps = _shares(held, triton.cdiv(count, blocks.rows), blocks)
-    d_wide = jax.ShapeDtypeStruct(wide.shape, wide.dtype)
+    d_wide = jax.ShapeDtypeStruct(wide.shape, wide.dtype if scale is None else jnp.float8_e5m2)
     common: dict[str, Any] = {"grid": (held, shares), "ACTIVATION": activation, "steps": steps}
-    operands = glu_backward, blocks, wide, low, up, down_t, d_out, d_next_low
+    operands = glu_backward, blocks, wide, low, up, down_t, d_out, d_next_low, scale
     if low is None:
         return (
             _run(*operands, dLow=None, dAdapters=None, outputs=d_wide, **common),

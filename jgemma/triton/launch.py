@@ -5,6 +5,9 @@ from typing import Any
 import jax_triton
 
 from jgemma import backend
+from jgemma.triton import cache
+
+cache.install()
 
 
 def card() -> backend.Gpu:

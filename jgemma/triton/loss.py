@@ -2,6 +2,9 @@
 
 Exponentials are taken relative to the label's logit, so no maximum is needed first, and they are
 left unnormalised: the caller scales the product with the head, which is far smaller.
+
+Slopes in fp8 have far less range, so they are kept within e^8 of 16. The label's own slope, a sum
+of all the others, is then returned apart, in Own.
 """
 
 from typing import Any
@@ -48,7 +51,9 @@ def _sweep(
         total += weight
         largest = tl.maximum(largest, logit)
         if Slopes is not None:
-            tl.store(Slopes + columns, -weight * slope, columns < SIZE)
+            tl.store(
+                Slopes + columns, (-weight * slope).to(Slopes.dtype.element_ty), columns < SIZE
+            )
     return tl.sum(total), tl.max(largest)
 
 
@@ -59,6 +64,7 @@ def label_log_prob(
     Values: tl.tensor,
     Scales: tl.tensor,
     Slopes: tl.tensor,
+    Own: tl.tensor,
     SOFTCAP: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -69,30 +75,36 @@ def label_log_prob(
         Slopes += row * SIZE
     label = tl.load(Labels + row)
     logit, slope = _capped(tl.load(Logits + label), SOFTCAP)
-    shift = logit
+    lift, room = (0.0, 60.0) if Own is None else (2.77, 8.0)
+    shift = logit - lift
     others, largest = _sweep(Logits, Slopes, label, shift, SOFTCAP, SIZE, BLOCK)
-    if largest > logit + 60:  # So unlikely a label that the sums come near to overflow.
-        shift = largest
+    if largest > logit + room:  # So unlikely a label that the sums come near to overflow.
+        shift = largest - lift
         others, largest = _sweep(Logits, Slopes, label, shift, SOFTCAP, SIZE, BLOCK)
     total = others + tl.exp(logit - shift)
     tl.store(Values + row, logit - shift - tl.log(total))
     tl.store(Scales + row, 1 / total)
-    if Slopes is not None:
+    if Own is not None:
+        tl.store(Own + row, others * slope)
+    elif Slopes is not None:
         tl.debug_barrier()  # Another thread wrote this entry during the sweep.
         tl.store(Slopes + label, others * slope)
 
 
-def label_terms(logits: Any, labels: Any, softcap: float | None, slopes: bool) -> Any:
-    """Log-probabilities; then scales and slopes, whose product is the gradient to `logits`."""
+def label_terms(logits: Any, labels: Any, softcap: float | None, slopes: Any) -> Any:
+    """As `jgemma.ops.loss.label_terms`."""
     rows, size = logits.shape
     column = jax.ShapeDtypeStruct((rows,), jnp.float32)
-    wide = jax.ShapeDtypeStruct(logits.shape, logits.dtype) if slopes else None
-    absent: dict[str, Any] = {} if slopes else {"Slopes": None}
+    optional = {
+        "Slopes": None if slopes is None else jax.ShapeDtypeStruct(logits.shape, slopes),
+        "Own": column if slopes == jnp.float8_e5m2 else None,
+    }
+    absent: dict[str, Any] = {name: None for name, shape in optional.items() if shape is None}
     return launch(
         label_log_prob,
         logits,
         labels,
-        outputs=(column, column, wide),
+        outputs=(column, column, *optional.values()),
         grid=(rows,),
         warps=WARPS,
         SOFTCAP=softcap,

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import signal
@@ -10,6 +11,7 @@ import torch
 
 import jgemma
 from jgemma import JGemmaError, data
+from jgemma.train import Recompute, planner
 from jgemma.train.tuner import Tuner
 from tests.formats import folders
 
@@ -96,6 +98,24 @@ def test_divergence_stops_the_run_before_it_is_logged(model, tmp_path):
     with pytest.raises(JGemmaError, match="lower learning_rate"):
         jgemma.finetune(model, ROWS, out=tmp_path, **SETTINGS | {"learning_rate": 1e38})
     assert np.isfinite(logged(tmp_path, "loss")).all()
+
+
+def test_tables_that_waited_on_the_host_come_back(model, finished, tmp_path, monkeypatch):
+    plans, step, places = planner.plans, Tuner.step, set()
+    recompute = Recompute(2, offload_tables=True)
+
+    def spy(*args):
+        places.add(model.decoder.head.sharding.memory_kind)
+        return step(*args)
+
+    monkeypatch.setattr(Tuner, "step", spy)
+    monkeypatch.setattr(
+        planner, "plans", lambda *args: [dataclasses.replace(plans(*args)[0], recompute=recompute)]
+    )
+    tuned = jgemma.finetune(model, ROWS, out=tmp_path, **SETTINGS)
+    assert places == {"pinned_host"}
+    assert {m.decoder.head.sharding.memory_kind for m in (model, tuned)} == {"device"}
+    np.testing.assert_allclose(logged(tmp_path, "loss"), logged(finished[1], "loss"), rtol=1e-3)
 
 
 def test_evaluate_is_the_mean_over_scored_tokens_in_transformers(model):

@@ -59,9 +59,9 @@ def test_compiles_and_fits_shared_memory(case, capability, compiled_for):  # noq
 def test_a_label_far_below_the_top_logit_does_not_overflow(interpreted):  # noqa: F811
     logits = jnp.array([[200.0, -100.0, 199.0, 0.0]] * 2, jnp.bfloat16)
     labels = jnp.array([1, 0])
-    values, scales, slopes = jax.jit(loss.label_terms, static_argnums=(2, 3))(
-        logits, labels, None, True
+    values, scales, slopes, _ = jax.jit(loss.label_terms, static_argnums=(2, 3))(
+        logits, labels, None, logits.dtype
     )
-    want, _, gradient = loss.definition(logits.astype(jnp.float32), labels, None, True)
+    want, _, gradient, _ = loss.definition(logits, labels, None, jnp.float32)
     np.testing.assert_allclose(values, want, rtol=1e-5)
     np.testing.assert_allclose(scales[:, None] * slopes, gradient, rtol=1e-2, atol=1e-30)
