@@ -1,5 +1,13 @@
 """Published model shapes, for benchmarks on random weights."""
 
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
 _GEMMA2 = {"model_type": "gemma2"}
 _GEMMA3 = {"model_type": "gemma3_text", "sliding_window": 1024}
 _LLAMA3 = {
@@ -47,3 +55,71 @@ MODELS = {
     | {"tie_word_embeddings": True},
     "llama-3.1-8b": _LLAMA3 | _sizes(32, 4096, 14336, 32, 8, 128) | _llama_rope(8.0),
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """One training step: LoRA on all seven projections, AdamW, and every token scored."""
+
+    model: str = "gemma-2-2b"
+    """One of MODELS, or a checkpoint's folder."""
+    rows: int = 4
+    length: int = 2048
+    rank: int = 16
+    dtype: str = "bfloat16"
+
+    @property
+    def config(self):
+        return MODELS.get(self.model) or json.loads(Path(self.model, "config.json").read_text())
+
+    @property
+    def flops(self):
+        """For each token: two passes over each matrix, and 3.5 over the keys that it sees."""
+        from jgemma.config import parse_config
+
+        config = parse_config(self.config)
+        total = 4 * config.hidden_size * config.vocab_size
+        for layer in config.layers:
+            heads = 2 * (layer.heads + layer.kv_heads) * layer.head_size
+            window = min(layer.window or self.length, self.length)
+            keys = window - window**2 / (2 * self.length)
+            total += 4 * config.hidden_size * (heads + 3 * layer.mlp_size)
+            total += 14 * keys * layer.heads * layer.head_size
+        return total
+
+
+def checkpoint(model, tokenizer=None):
+    """The folder of a checkpoint with random weights, which is written on first use.
+
+    It takes the tokenizer and chat template in the folder `tokenizer`, or else a made-up one.
+    """
+    if model not in MODELS:
+        return Path(model)
+    folder = Path(tempfile.gettempdir(), "jgemma-benchmarks", model)
+    if not (folder / "config.json").exists():
+        subprocess.run([sys.executable, __file__, model, folder], check=True)
+    if tokenizer:
+        for pattern in ("tokenizer*", "*.jinja"):
+            for path in Path(tokenizer).glob(pattern):
+                shutil.copyfile(path, folder / path.name)
+    return folder
+
+
+def _write(model, folder):
+    import tokenizers
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**MODELS[model])
+    special = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
+    words = tokenizers.models.WordLevel({w: i for i, w in enumerate(special.values())}, "<unk>")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), **special
+    ).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        made = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    made.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    _write(*sys.argv[1:])

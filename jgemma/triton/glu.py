@@ -233,6 +233,8 @@ def backward(
     """Gradients of the first four arguments; those of the adapters are float32."""
     count, _, width = wide.shape
     blocks = BACKWARD
+    if low is not None and low.shape[2] > 16 and card().shared_memory < 128 * 1024:
+        blocks = blocks._replace(rows=32, stages=2)
     held = triton.cdiv(width, blocks.columns)
     shares, steps = _shares(held, triton.cdiv(count, blocks.rows), blocks)
     d_wide = jax.ShapeDtypeStruct(wide.shape, wide.dtype if scale is None else jnp.float8_e5m2)

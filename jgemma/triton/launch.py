@@ -35,6 +35,7 @@ def launch(
         name=kernel.fn.__name__,
         num_warps=warps,
         num_stages=stages,
+        backend_options={"enable_fp_fusion": True},
         compute_capability=card().capability,
         **constants,
     )
