@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import functools
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -34,7 +35,8 @@ CONTESTANTS = {
 }
 # The best rates of a large matmul that were measured on an H100, in operations a second.
 H100 = {"bfloat16": 759e12, "fp8": 1605e12}
-RUN_SECONDS = 0.7
+RUN_SECONDS = 0.5
+LONG_STEP_SECONDS = 4  # Such a step is timed once.
 
 
 def compete(name, work, pipe):
@@ -50,8 +52,9 @@ def compete(name, work, pipe):
         return (time.perf_counter() - start) / steps
 
     seconds_each(1)
-    steps = max(round(RUN_SECONDS / seconds_each(1)), 1)
-    seconds = statistics.median(seconds_each(steps) for _ in range(3))
+    if (seconds := seconds_each(1)) < LONG_STEP_SECONDS:
+        steps = math.ceil(RUN_SECONDS / seconds)
+        seconds = statistics.median(seconds_each(steps) for _ in range(3))
     speed = work.rows * work.length / seconds
     pipe.send({"speed": speed, "peak": trainer.peak(), "note": trainer.note})
 
@@ -102,7 +105,9 @@ def main():
     parser.add_argument("contestants", nargs="*", help=", ".join(CONTESTANTS))
     parser.add_argument("--together", type=int, default=1)
     for field in dataclasses.fields(Work):
-        parser.add_argument(f"--{field.name}", type=field.type, default=field.default)
+        parser.add_argument(
+            "--" + field.name.replace("_", "-"), type=field.type, default=field.default
+        )
     arguments = vars(parser.parse_args())
     names, together = arguments.pop("contestants") or list(CONTESTANTS), arguments.pop("together")
     work, results = Work(**arguments), {}

@@ -26,8 +26,10 @@ class Jgemma:
         compile_cache.enable()
         config, shape = parse_config(work.config), (work.rows, work.length)
         decoder = lora.add(random_decoder(config, work.dtype, quantize=quantize), work.rank)
-        self.tuner = Tuner(decoder, Settings.checked(memory_limit=memory_limit))
-        self.note = str(self.tuner.fit(*shape)).removeprefix("Plan: ")
+        self.tuner = Tuner(
+            decoder, Settings.checked(memory_limit=memory_limit or work.memory_limit)
+        )
+        self.note = str(self.tuner.fit(*shape)).partition("a step, ")[2]
         tokens = np.random.default_rng(0).integers(4, config.vocab_size, shape, np.int32)
         positions = np.tile(np.arange(work.length, dtype=np.int32), (work.rows, 1))
         self.batch = Batch(tokens, positions, np.ones_like(tokens), np.roll(tokens, -1))
@@ -110,7 +112,7 @@ class Unsloth(_Torch):
 
 
 class Transformers(_Torch):
-    """With `compiled`, each layer goes through torch.compile, and so does the head with its loss."""
+    """With `compiled`, torch.compile takes each layer, and the head with its loss."""
 
     def __init__(self, work, liger=False, compiled=False):
         import peft

@@ -67,6 +67,8 @@ class Work:
     length: int = 2048
     rank: int = 16
     dtype: str = "bfloat16"
+    memory_limit: str = "80GiB"
+    """For jgemma."""
 
     @property
     def config(self):

@@ -1,5 +1,7 @@
 """One layer of the decoder."""
 
+from typing import Any, NamedTuple
+
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -9,6 +11,12 @@ from jgemma.modules.attention import Attention, LayerCache, Placement
 from jgemma.modules.mlp import Mlp
 from jgemma.modules.norm import Norm
 from jgemma.ops.norm import add_and_norm
+
+
+class Stream(NamedTuple):
+    x: Float[Array, "B T D"]
+    normed: Any = None
+    """`x` through the next norm, if the block before applied it."""
 
 
 class Block(nnx.Module):
@@ -22,16 +30,19 @@ class Block(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "B T D"],
+        stream: Stream,
         placement: Placement,
+        following: Norm | None = None,
         cache: LayerCache | None = None,
         mlp_tile: int | None = None,
-    ) -> tuple[Float[Array, "B T D"], LayerCache | None]:
-        x, h = self._join(x, None, None, self.attention_norm)
+    ) -> tuple[Stream, LayerCache | None]:
+        """`following` is the next norm, which costs less here, in the same pass as the last sum."""
+        x, h = stream
+        if h is None:
+            x, h = self._join(x, None, None, self.attention_norm)
         y, cache = self.self_attn(h, placement, cache)
         x, h = self._join(x, y, self.post_attention_norm, self.mlp_norm)
-        x, _ = self._join(x, self.mlp(h, mlp_tile), self.post_mlp_norm, None)
-        return x, cache
+        return Stream(*self._join(x, self.mlp(h, mlp_tile), self.post_mlp_norm, following)), cache
 
     def _join(
         self, x: Array, y: Array | None, post: Norm | None, pre: Norm | None

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jgemma.attention import Spans, causal_spans, segment_spans
 from jgemma.config import Config
 from jgemma.modules.attention import LayerCache, Placement
-from jgemma.modules.block import Block
+from jgemma.modules.block import Block, Stream
 from jgemma.modules.linear import Linear
 from jgemma.modules.norm import Norm
 from jgemma.modules.recompute import Recompute, on_device
@@ -32,7 +32,7 @@ _run_block = jax.jit(Block.__call__)
 @functools.partial(jax.jit, static_argnames="recompute")
 def _rerun_block(block: Block, x: Array, placement: Placement, recompute: Recompute) -> Array:
     def run(x: Array, block: Block, placement: Placement) -> Array:
-        return block(x, placement, mlp_tile=recompute.mlp_tile)[0]
+        return block(Stream(x), placement, mlp_tile=recompute.mlp_tile)[0].x
 
     return recompute.rerun(run)(x, block, placement)
 
@@ -95,13 +95,13 @@ class Decoder(nnx.Module):
         last = index[-1] - segment_spans(segments[:, ::-1]).start[:, ::-1]
         lengths = jnp.take_along_axis(positions, last, axis=1, mode="clip") + 1
         placements = self._place(positions, lengths, functools.partial(segment_spans, segments))
-        x = self.embed(tokens)
+        stream = Stream(self.embed(tokens))
         for depth, (block, placement) in enumerate(zip(self.layers, placements, strict=True)):
             if recompute and depth < recompute.layers:
-                x = _rerun_block(block, x, placement, recompute)
+                stream = Stream(_rerun_block(block, stream.x, placement, recompute))
             else:
-                x, _ = _run_block(block, x, placement)
-        return self.norm(x)
+                stream, _ = self._run(depth, stream, placement)
+        return self.norm(stream.x) if stream.normed is None else stream.normed
 
     def extend(
         self,
@@ -117,10 +117,18 @@ class Decoder(nnx.Module):
         spans = functools.partial(causal_spans, positions)
         placements = self._place(positions, lengths[:, None], spans)
         extended: list[Any] = []
-        for block, placement, cache in zip(self.layers, placements, caches, strict=True):
-            x, cache = _run_block(block, x, placement, cache)
+        stream = Stream(x)
+        for depth, (placement, cache) in enumerate(zip(placements, caches, strict=True)):
+            stream, cache = self._run(depth, stream, placement, cache)
             extended.append(cache)
-        return self.norm(x), tuple(extended)
+        return stream.normed, tuple(extended)
+
+    def _run(self, depth: int, stream: Stream, placement: Placement, cache: Any = None) -> Any:
+        block, last = self.layers[depth], depth == len(self.layers) - 1
+        if stream.normed is None:  # Done out here, so that every block is traced alike.
+            stream = Stream(stream.x, block.attention_norm(stream.x))
+        following = self.norm if last else self.layers[depth + 1].attention_norm
+        return _run_block(block, stream, placement, following, cache)
 
     def _place(
         self, positions: Array, lengths: Array, spans: Callable[..., Spans]
