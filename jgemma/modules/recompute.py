@@ -1,12 +1,12 @@
 """Trading time for memory in the backward pass."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 
@@ -29,16 +29,43 @@ class Recompute:
 
     def rerun(self, block: Callable[..., Any]) -> Callable[..., Any]:
         """`block(x, *rest)`, keeping only what these settings say."""
-        kept = ["block_input", *(["attention"] if self.keep_attention else [])]
-        policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-            names_which_can_be_saved=[] if self.offload else kept,
-            names_which_can_be_offloaded=kept if self.offload else [],
-            offload_src="device",
-            offload_dst="pinned_host",
-        )
-        return jax.checkpoint(
-            lambda x, *rest: block(checkpoint_name(x, "block_input"), *rest), policy=policy
-        )
+        kept = ["attention"] if self.keep_attention else []
+        rerun = jax.checkpoint(block, policy=jax.checkpoint_policies.save_only_these_names(*kept))
+        return functools.partial(_offloading, rerun) if self.offload else rerun
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _offloading(block: Callable[..., Array], x: Array, *rest: Any) -> Array:
+    """`block(x, *rest)`, with what it saves for each token in host memory.
+
+    JAX has a policy for this, but XLA then puts off each copy to the host until the copy back.
+    """
+    return block(x, *rest)
+
+
+def _send(block: Callable[..., Array], x: Array, *rest: Any) -> tuple[Array, Any]:
+    y, pullback = jax.vjp(block, x, *rest)
+    saved, structure = jax.tree.flatten(pullback)
+    given = set(map(id, jax.tree.leaves(rest)))
+    sent = {
+        index: jax.device_put(array, jax.memory.Space.Host)
+        for index, array in enumerate(saved)
+        if id(array) not in given and jnp.shape(array)[:2] == x.shape[:2] and array.ndim > 2
+    }
+    y, sent = jax.lax.optimization_barrier((y, sent))
+    left = [None if index in sent else array for index, array in enumerate(saved)]
+    rebuild = jax.tree_util.Partial(functools.partial(jax.tree.unflatten, structure))
+    return y, (rebuild, left, sent)
+
+
+def _fetch(_: Any, saved: Any, dy: Array) -> Any:
+    rebuild, left, sent = saved
+    dy, sent = jax.lax.optimization_barrier((dy, sent))
+    fetched = jax.device_put(sent, jax.memory.Space.Device)
+    return rebuild([fetched.get(index, array) for index, array in enumerate(left)])(dy)
+
+
+_offloading.defvjp(_send, _fetch)
 
 
 def on_device(table: Array, needed_by: Array) -> Array:

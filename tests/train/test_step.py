@@ -77,8 +77,9 @@ def plain():
         {"micro_batches": 2},
         {"recompute": Recompute(1, keep_attention=True)},
         {"recompute": Recompute(2, mlp_tile=100, logit_rows=50)},
+        {"recompute": Recompute(2, keep_attention=True, offload=True)},
     ],
-    ids=["accumulation", "one layer", "tiles"],
+    ids=["accumulation", "one layer", "tiles", "offload"],
 )
 def test_saving_memory_changes_no_result(plain, saving):
     model, batch, want = plain
