@@ -12,6 +12,9 @@ import jax
 
 Result = TypeVar("Result")
 
+# cuBLAS is as fast as the matmuls that XLA would generate, and needs no time to search for them.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+
 # KiB that one block may use, by compute capability (CUDA Programming Guide, "Compute
 # Capabilities"). Cards that are not listed get the least of any since Ampere.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227}

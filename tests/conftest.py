@@ -6,6 +6,8 @@ import pytest
 # Tests neither read nor fill the user's compile cache, here or in the commands that they start.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 jax.config.update("jax_enable_compilation_cache", False)
+# On a GPU, tuning the float32 references would take most of the time.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 
 
 def pytest_runtest_setup(item):

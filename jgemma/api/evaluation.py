@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import rich.progress
 
+from jgemma import backend
 from jgemma.api.examples import examples_for
 from jgemma.api.model import Model
 from jgemma.console import console
@@ -11,7 +12,7 @@ from jgemma.data import Data, batches, pack
 from jgemma.train.schedule import default_batch_size, row_length
 from jgemma.train.sft import next_token_loss
 
-_summed_loss = jax.jit(next_token_loss)
+_summed_loss = jax.jit(next_token_loss, compiler_options=backend.COMPILER_OPTIONS)
 
 
 def evaluate(model: Model, data: Data, *, max_length: int | None = None) -> dict[str, float]:

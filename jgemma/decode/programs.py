@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jgemma import backend
 from jgemma.console import console, say
 from jgemma.decode import steps
 from jgemma.modules import Decoder
@@ -52,7 +53,7 @@ def _shared(structure: Any) -> tuple[dict[Callable[..., Any], Any], set[Hashable
             return step(structure.unflatten(weights), *args, **static)
 
         flat.__name__ = step.__name__
-        return jax.jit(flat, **options)
+        return jax.jit(flat, compiler_options=backend.COMPILER_OPTIONS, **options)
 
     updates = steps.prefill, steps.fork, steps.start, steps.advance
     jitted: dict[Callable[..., Any], Any] = {step: jit(step, donate_argnums=1) for step in updates}

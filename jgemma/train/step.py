@@ -8,11 +8,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jgemma import lora
+from jgemma import backend, lora
 from jgemma.errors import JGemmaError
 
-# cuBLAS is as fast as the matmuls that XLA would generate, and needs no time to search for them.
-_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# As one CUDA graph, the adapters' thin products run beside their neighbours.
+_GPU_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL",
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+    "xla_gpu_graph_min_graph_size": 2,
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
 
 
 class Metrics(NamedTuple):
@@ -67,4 +72,5 @@ def make_step(
         metrics = Metrics(total * share, count, optax.tree.norm(grads))
         return optax.apply_updates(trainable, updates), state, metrics
 
-    return jax.jit(step, donate_argnums=(0, 1), compiler_options=_COMPILER_OPTIONS)
+    options = backend.COMPILER_OPTIONS | (_GPU_OPTIONS if backend.gpu() else {})
+    return jax.jit(step, donate_argnums=(0, 1), compiler_options=options)

@@ -30,7 +30,8 @@ class Blocks(NamedTuple):
 
 
 FORWARD = Blocks(64, 128, 4, 2, 8)
-BACKWARD = Blocks(64, 64, 4, 3, 8)
+FORWARD_WITH_PEAKS = Blocks(64, 64, 4, 3, 8)
+BACKWARD = Blocks(64, 64, 4, 3, 18)
 
 
 @triton.jit
@@ -205,7 +206,7 @@ def forward(
     wide: Any, low: Any, up: Any, down_t: Any, activation: str, peaks: bool = False
 ) -> tuple[Any, Any, Any]:
     count, _, width = wide.shape
-    blocks = FORWARD
+    blocks = FORWARD_WITH_PEAKS if peaks else FORWARD
     held = triton.cdiv(count, blocks.rows)
     shares, steps = _shares(held, triton.cdiv(width, blocks.columns), blocks)
     out = jax.ShapeDtypeStruct((count, width), wide.dtype)
