@@ -11,12 +11,11 @@ from jaxtyping import Array
 from jgemma import backend, lora
 from jgemma.errors import JGemmaError
 
-# As one CUDA graph, the adapters' thin products run beside their neighbours.
-_GPU_OPTIONS = {
+_GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": False}
+_OVERLAP_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL",
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
     "xla_gpu_graph_min_graph_size": 2,
-    "xla_gpu_enable_dynamic_slice_fusion": False,
 }
 
 
@@ -33,6 +32,7 @@ def make_step(
     optimizer: optax.GradientTransformation,
     *,
     micro_batches: int = 1,
+    overlap: bool = False,
 ) -> Any:
     """A jitted `step(trainable, optimizer_state, frozen, batch)`.
 
@@ -42,6 +42,9 @@ def make_step(
     `loss(model, batch)` returns a sum and the count of its terms, or else a mean. The batch's
     rows are run in `micro_batches` equal parts, and the sums are divided once, by the whole
     count, so the parts change the memory that is needed and not the result.
+
+    With `overlap`, a GPU runs the step as one CUDA graph, with thin products beside their
+    neighbours. That is about 1% faster, but undoes much of what recomputation saves.
     """
 
     def summed(trainable: Any, frozen: lora.Frozen, batch: Any) -> tuple[Array, Array]:
@@ -72,5 +75,7 @@ def make_step(
         metrics = Metrics(total * share, count, optax.tree.norm(grads))
         return optax.apply_updates(trainable, updates), state, metrics
 
-    options = backend.COMPILER_OPTIONS | (_GPU_OPTIONS if backend.gpu() else {})
+    options = dict(backend.COMPILER_OPTIONS)
+    if backend.gpu():
+        options |= _GPU_OPTIONS | (_OVERLAP_OPTIONS if overlap else {})
     return jax.jit(step, donate_argnums=(0, 1), compiler_options=options)

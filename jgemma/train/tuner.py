@@ -53,7 +53,8 @@ class Tuner:
         if plan.recompute.offload_tables:
             self._offloaded = self._move_tables("pinned_host")
         rows: Any = jax.ShapeDtypeStruct((plan.batch_size, plan.length), jnp.int32)
-        step = make_step(loss, _ADAMW, micro_batches=plan.micro_batches)
+        overlap = not plan.recompute.layers
+        step = make_step(loss, _ADAMW, micro_batches=plan.micro_batches, overlap=overlap)
         arguments = self.trainable, self.state, self._frozen, Batch(*[rows] * 4)
         self._step = step.lower(*arguments).compile()
         return (
