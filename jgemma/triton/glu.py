@@ -31,7 +31,8 @@ class Blocks(NamedTuple):
 
 FORWARD = Blocks(64, 128, 4, 2, 8)
 FORWARD_WITH_PEAKS = Blocks(64, 64, 4, 3, 8)
-BACKWARD = Blocks(64, 64, 4, 3, 18)
+# By rank: a larger one leaves fewer registers for the tile.
+BACKWARD = {16: Blocks(64, 64, 4, 3, 18), 32: Blocks(64, 64, 4, 2, 8), 64: Blocks(32, 64, 4, 3, 8)}
 
 
 @triton.jit
@@ -233,9 +234,7 @@ def backward(
 ) -> tuple[Any, Any, Any, Any]:
     """Gradients of the first four arguments; those of the adapters are float32."""
     count, _, width = wide.shape
-    blocks = BACKWARD
-    if low is not None and low.shape[2] > 16 and card().shared_memory < 128 * 1024:
-        blocks = blocks._replace(rows=32, stages=2)
+    blocks = BACKWARD[16 if low is None else low.shape[2]]
     held = triton.cdiv(width, blocks.columns)
     shares, steps = _shares(held, triton.cdiv(count, blocks.rows), blocks)
     d_wide = jax.ShapeDtypeStruct(wide.shape, wide.dtype if scale is None else jnp.float8_e5m2)
