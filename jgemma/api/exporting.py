@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from jax.typing import DTypeLike
+from threadpoolctl import threadpool_limits
 
 from jgemma.api.model import Model
 from jgemma.console import say
@@ -38,7 +39,8 @@ def export(
     out = check_export(out, format, dtype, overwrite, source.paths if source else ())
     wanted = None if dtype is None else float_type(dtype)
     try:
-        with staging.staged(out, overwrite) as folder:
+        # Rows are merged on several threads, against which the BLAS's own would spin.
+        with staging.staged(out, overwrite) as folder, threadpool_limits(1, "blas"):
             _WRITERS[format](model, folder, wanted)
             for path in source.companions if source else ():
                 shutil.copyfile(path, folder / path.name)

@@ -2,7 +2,10 @@
 
 import contextlib
 import math
+import os
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +16,7 @@ from jgemma.errors import JGemmaError
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
+READERS = min(8, os.cpu_count() or 1)
 _CHUNK_VALUES = 1 << 20
 
 
@@ -61,6 +65,16 @@ def chunks(shape: tuple[int, ...]) -> Iterator[slice]:
     rows = shape[0] if shape else 1
     step = max(1, _CHUNK_VALUES // max(1, math.prod(shape[1:])))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def read_ahead(checkpoint: Checkpoint, name: str, readers: Executor) -> Iterator[np.ndarray]:
+    """A tensor's runs of rows in order, with the next few being read meanwhile."""
+    pending: deque[Future[np.ndarray]] = deque()
+    for rows in chunks(checkpoint.tensors[name].shape):
+        pending.append(readers.submit(checkpoint.read, name, rows))
+        if len(pending) > READERS:
+            yield pending.popleft().result()
+    yield from (read.result() for read in pending)
 
 
 def bits(array: np.ndarray) -> np.ndarray:

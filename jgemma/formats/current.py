@@ -1,5 +1,7 @@
 """A model's base weights as they are now, seen as a checkpoint."""
 
+import threading
+
 import jax
 import numpy as np
 
@@ -23,6 +25,7 @@ class Current:
         self.quantized: dict[str, tuple[Quantized, names.Part]] = {}
         """These read as the values that their codes stand for."""
         self._on_host: dict[str, np.ndarray] = {}
+        self._lock = threading.Lock()
         for variable, parts in names.weights(decoder):
             array = variable.get_value()
             if isinstance(array, Quantized):
@@ -72,11 +75,12 @@ class Current:
 
     def _own(self, name: str) -> np.ndarray:
         """The model's tensor. Only the latest stays in host memory."""
-        if (values := self._on_host.get(name)) is None:
-            array, part = self.changed.get(name) or self.quantized[name]
-            whole = to_host(_expanded(array) if isinstance(array, Quantized) else array)
-            values = part.grouped(whole).reshape(part.shape)
-            self._on_host = {name: values}
+        with self._lock:
+            if (values := self._on_host.get(name)) is None:
+                array, part = self.changed.get(name) or self.quantized[name]
+                whole = to_host(_expanded(array) if isinstance(array, Quantized) else array)
+                values = part.grouped(whole).reshape(part.shape)
+                self._on_host = {name: values}
         return values
 
 

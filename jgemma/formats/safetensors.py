@@ -8,6 +8,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ml_dtypes
@@ -15,7 +16,7 @@ import numpy as np
 import safetensors
 
 from jgemma.errors import JGemmaError
-from jgemma.formats.checkpoint import Checkpoint, Tensor, bits, chunks
+from jgemma.formats.checkpoint import READERS, Checkpoint, Tensor, bits, read_ahead
 
 _TYPES = {
     "BOOL": np.dtype(bool),
@@ -93,8 +94,8 @@ def write(path: Path, checkpoint: Checkpoint, names: Sequence[str]) -> None:
         header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
+    with path.open("wb") as file, ThreadPoolExecutor(READERS) as readers:
         file.write(_HEADER_SIZE.pack(len(text)) + text)
         for name in names:
-            for rows in chunks(checkpoint.tensors[name].shape):
-                file.write(bits(np.ascontiguousarray(checkpoint.read(name, rows))).data)
+            for values in read_ahead(checkpoint, name, readers):
+                file.write(bits(np.ascontiguousarray(values)).data)

@@ -1,7 +1,6 @@
 """From a checkpoint to a decoder on the device, one weight at a time."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
@@ -15,11 +14,10 @@ from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import names
 from jgemma.formats.bitsandbytes import FourBit
-from jgemma.formats.checkpoint import FLOATS, Checkpoint, Tensor, chunks, same, some
+from jgemma.formats.checkpoint import FLOATS, READERS, Checkpoint, Tensor, chunks, same, some
 from jgemma.modules import Decoder
 from jgemma.ops.quantized import NF4_BLOCK, Quantized, quantize
 
-_READERS = min(8, os.cpu_count() or 1)
 _ALIGNMENT = 64  # XLA on a CPU adopts memory that is aligned to this, and copies any other.
 
 
@@ -46,7 +44,7 @@ def read_decoder(
     parts = [part for weight in weights for part in weight.parts]
     shapes = {name: part.shape for part in parts for name in naming.copies(part.name)}
     _check(checkpoint, shapes, config, label)
-    with ThreadPoolExecutor(_READERS) as readers:
+    with ThreadPoolExecutor(READERS) as readers:
         in_flight = None
         for weight in weights:
             poll()

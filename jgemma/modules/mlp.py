@@ -1,14 +1,13 @@
 """The MLP layer."""
 
-import functools
-
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.linear import Linear
-from jgemma.modules.recompute import tiled
+from jgemma.modules.tiling import tiled
+from jgemma.ops.linear import Projection
 from jgemma.ops.mlp import gated_mlp
 
 
@@ -22,10 +21,12 @@ class Mlp(nnx.Module):
         self.activation = config.activation
 
     def __call__(self, x: Float[Array, "B T D"], tile: int | None = None) -> Float[Array, "B T D"]:
-        mlp = functools.partial(
-            gated_mlp,
-            gate_up=self.gate_up.projection(),
-            down=self.down.projection(),
-            activation=self.activation,
+        activation, projections = (
+            self.activation,
+            (self.gate_up.projection(), self.down.projection()),
         )
-        return tiled(mlp, x.reshape(-1, x.shape[-1]), tile).reshape(x.shape)
+
+        def mlp(rows: Array, pair: tuple[Projection, Projection]) -> Array:
+            return gated_mlp(rows, pair[0], pair[1], activation)
+
+        return tiled(mlp, x.reshape(-1, x.shape[-1]), projections, tile).reshape(x.shape)

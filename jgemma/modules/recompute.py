@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +74,3 @@ def on_device(table: Array, needed_by: Array) -> Array:
         return table
     table, _ = jax.lax.optimization_barrier((table, jax.lax.stop_gradient(needed_by)))
     return jax.device_put(table, jax.memory.Space.Device)
-
-
-def tiled(function: Callable[[Array], Array], x: Float[Array, "N D"], tile: int | None) -> Array:
-    """`function(x)` for a function of each row, with the inner arrays of one tile at a time."""
-    if tile is None or len(x) <= tile:
-        return function(x)
-    count = -(-len(x) // tile)
-    tiles = jnp.pad(x, [(0, -len(x) % count), (0, 0)]).reshape(count, -1, x.shape[-1])
-    return jax.lax.map(jax.checkpoint(function), tiles).reshape(-1, x.shape[-1])[: len(x)]

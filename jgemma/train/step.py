@@ -11,7 +11,11 @@ from jaxtyping import Array
 from jgemma import backend, lora
 from jgemma.errors import JGemmaError
 
-_GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": False}
+_GPU_OPTIONS = {
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+    # The planner decides what is recomputed. XLA's own pass counts host memory as the device's.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 _OVERLAP_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL",
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
