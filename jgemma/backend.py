@@ -42,6 +42,11 @@ def gpu() -> Gpu | None:
     return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
 
 
+def has_fp8() -> bool:
+    card = gpu()
+    return card is not None and card.capability >= 89
+
+
 @functools.cache
 def triton_obstacle() -> str | None:
     """Why the Triton kernels cannot run here and how to fix that, or None if they can."""

@@ -9,18 +9,21 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from jgemma.api.model import Model
 from jgemma.console import console
-from jgemma.decode import Completion, Engine, Reply, Request, Settings
+from jgemma.decode import Completion, Engine, Models, Reply, Request, Settings
 from jgemma.decode.prompts import is_batch, request_for
 from jgemma.decode.request import check_number
 from jgemma.errors import JGemmaError
+from jgemma.ops.quantized import FP8
 
-__all__ = ["Chat", "Completion", "Stream", "generate", "settings_for", "stream"]
+__all__ = ["Chat", "Completion", "Stream", "generate", "models_for", "settings_for", "stream"]
 
 Stop = str | int | Sequence[str | int]
 Tools = Sequence[Mapping[str, Any]]
 
 # A chat's cache starts at this length, and doubles when the conversation outgrows it.
 _CHAT_LENGTH = 4096
+_GUESSES = 3
+_PANGRAM = "The quick brown fox jumps over 12 lazy dogs."
 
 
 def generate(
@@ -41,6 +44,9 @@ def generate(
     top_logprobs: int = 0,
     n: int | None = None,
     slots: int | None = None,
+    draft: Model | str | None = None,
+    draft_tokens: int | None = None,
+    kv_cache: str | None = None,
 ) -> Any:
     """The `Completion` of a prompt, or a list of them for a list of prompts.
 
@@ -56,7 +62,11 @@ def generate(
         top_logprobs: Also report this many of the likeliest tokens at each step.
         n: Give a list of this many samples in place of each `Completion`.
         slots: How many replies to make at once. The default is as many as fit in memory.
+        draft: A smaller model with the same tokenizer, or "lookup" to copy from the text so far.
+            It guesses `draft_tokens` ahead, which may be faster and does not change the reply.
+        kv_cache: "fp8" rounds the cached keys and values to 8 bits.
     """
+    models = models_for(model, draft, draft_tokens, kv_cache)
     settings = settings_for(
         model,
         max_new_tokens=max_new_tokens,
@@ -80,7 +90,7 @@ def generate(
         except JGemmaError as error:
             raise JGemmaError(f"prompts[{index}]: {error}") if batch else error from None
         requests += [dataclasses.replace(request, sample=sample) for sample in range(samples)]
-    results: list[Any] = _complete(model, requests, slots)
+    results: list[Any] = _complete(_engine_for(model, models, requests, slots), requests)
     if n is not None:
         results = [results[at : at + n] for at in range(0, len(results), n)]
     return results if batch else results[0]
@@ -99,9 +109,9 @@ def stream(
         raise JGemmaError("stream takes one prompt. Give a list of prompts to generate.")
     if model.tokenizer is None:
         raise JGemmaError("stream yields text, and this model has no tokenizer. Use generate.")
-    resolved = settings_for(model, **settings)
+    models, resolved = _resolve(model, settings)
     request = _request(model, prompt, resolved, chat, tools)
-    return Stream(_engine_for(model, [request]), request)
+    return Stream(_engine_for(model, models, [request]), request)
 
 
 def settings_for(model: Model, **given: Any) -> Settings:
@@ -113,6 +123,37 @@ def settings_for(model: Model, **given: Any) -> Settings:
     config = {} if model.source is None else model.source.generation
     stop_ids = () if model.tokenizer is None else model.tokenizer.stop_ids
     return Settings.resolve(config, stop_ids, **given)
+
+
+def models_for(
+    model: Model,
+    draft: Model | str | None = None,
+    draft_tokens: int | None = None,
+    kv_cache: str | None = None,
+) -> Models:
+    """What an engine should run for these settings of `generate`."""
+    if kv_cache not in (None, "fp8"):
+        raise JGemmaError(f'kv_cache must be "fp8" or left out, not {kv_cache!r}.')
+    models = Models(Model.required(model, "generate").decoder, cache_type=kv_cache and FP8)
+    if draft is None:
+        if draft_tokens is not None:
+            raise JGemmaError('draft_tokens needs a draft: a smaller model, or "lookup".')
+        return models
+    check_number("draft_tokens", guesses := _GUESSES if draft_tokens is None else draft_tokens)
+    if draft == "lookup":
+        return dataclasses.replace(models, guesses=guesses)
+    if not isinstance(draft, Model):
+        raise JGemmaError(f'draft must be what jgemma.load returns, or "lookup"; not {draft!r}.')
+    ours, theirs = model.tokenizer, draft.tokenizer
+    if ours and theirs and ours.encode(_PANGRAM) != theirs.encode(_PANGRAM):
+        raise JGemmaError("The draft has another tokenizer. Use a model of the same family.")
+    return dataclasses.replace(models, draft=draft.decoder, guesses=guesses)
+
+
+def _resolve(model: Model, given: Mapping[str, Any]) -> tuple[Models, Settings]:
+    settings = dict(given)
+    engine = {name: settings.pop(name, None) for name in ("draft", "draft_tokens", "kv_cache")}
+    return models_for(model, **engine), settings_for(model, **settings)
 
 
 class Stream(Iterator[str]):
@@ -169,7 +210,7 @@ class Chat:
             [] if system is None else [{"role": "system", "content": system}]
         )
         self._model, self._tools = model, tools
-        self._settings = settings_for(model, **settings)
+        self._models, self._settings = _resolve(model, settings)
         self._engine: Engine | None = None
         self._stream: Stream | None = None
 
@@ -184,7 +225,7 @@ class Chat:
         if self._engine is None or self._engine.broken or self._engine.length < length:
             self._engine = None  # Free the old cache first.
             length = max(length, _CHAT_LENGTH)
-            self._engine = Engine(model.decoder, model.tokenizer, length=length, requests=1)
+            self._engine = Engine(self._models, model.tokenizer, length=length, requests=1)
 
         answer = {"role": "assistant", "content": ""}
 
@@ -208,15 +249,14 @@ def _request(
     )
 
 
-def _engine_for(model: Model, requests: Sequence[Request], slots: int | None = None) -> Engine:
+def _engine_for(
+    model: Model, models: Models, requests: Sequence[Request], slots: int | None = None
+) -> Engine:
     length = max(request.longest(model.config.context_length) for request in requests)
-    return Engine(
-        model.decoder, model.tokenizer, length=length, slots=slots, requests=len(requests)
-    )
+    return Engine(models, model.tokenizer, length=length, slots=slots, requests=len(requests))
 
 
-def _complete(model: Model, requests: Sequence[Request], slots: int | None) -> list[Completion]:
-    engine = _engine_for(model, requests, slots)
+def _complete(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
     waiting = iter(enumerate(requests))
     places: dict[Reply, int] = {}
     done: dict[int, Completion] = {}

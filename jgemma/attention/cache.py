@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jgemma import backend
 from jgemma.attention.core import attend
 from jgemma.attention.spans import Spans
 from jgemma.attention.xla import EMPTY
@@ -19,6 +20,7 @@ from jgemma.ops.matmul import einsum
 # A ring outlasts its window by at least this, so that so many tokens can be taken back.
 REWIND = 64
 BLOCK = 128
+_MOST_QUERY_VALUES = 64 * 256
 
 
 def capacity_for(window: int | None, length: int) -> int:
@@ -57,7 +59,23 @@ class KVCache:
         # A CPU skips the blocks that no slot has reached. On a GPU, a loop waits for the host.
         in_blocks = functools.partial(read, block=BLOCK)
         whole = functools.partial(read, block=self.capacity)
-        return lax.platform_dependent(q, cache, spans, cpu=in_blocks, default=whole), cache
+        xla = functools.partial(lax.platform_dependent, cpu=in_blocks, default=whole)
+
+        def kernel(q: Array, cache: KVCache, spans: Spans) -> Array:
+            from jgemma.triton.attention import decoding
+
+            return decoding.attend(
+                q, cache.keys, cache.values, spans.start, spans.end, scale, softcap
+            )
+
+        triton = kernel if self._suits_kernel(q) else None
+        return backend.choose(q, cache, spans, triton=triton, xla=xla), cache
+
+    def _suits_kernel(self, q: Array) -> bool:
+        _, queries, heads, size = q.shape
+        few = queries * heads // self.keys.shape[1] * size <= _MOST_QUERY_VALUES
+        readable = self.keys.dtype == q.dtype or backend.has_fp8()
+        return q.dtype == jnp.bfloat16 and readable and few and size >= 16 and size.bit_count() == 1
 
     def write(
         self,
@@ -70,9 +88,16 @@ class KVCache:
         at = self._index(slots, jnp.where(positions < 0, self.capacity, positions % self.capacity))
         return dataclasses.replace(
             self,
-            keys=self.keys.at[at].set(k, mode="drop"),
-            values=self.values.at[at].set(v, mode="drop"),
+            keys=self.keys.at[at].set(self.rounded(k), mode="drop"),
+            values=self.values.at[at].set(self.rounded(v), mode="drop"),
         )
+
+    def rounded(self, x: Array) -> Array:
+        """In the cache's type. Fp8 has no infinity, so what it cannot hold is clipped."""
+        if x.dtype == self.keys.dtype:
+            return x
+        largest = float(jnp.finfo(self.keys.dtype).max)
+        return x.clip(-largest, largest).astype(self.keys.dtype)
 
     def read(self, slot: Int[Array, ""], positions: Int[Array, " N"]) -> tuple[Array, Array]:
         """Keys and values `[N, Hkv, D]`."""
@@ -100,7 +125,7 @@ def _attend_in_place(
     def add_block(index: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         top, total, out = carry
         keys, values = (
-            lax.dynamic_slice_in_dim(x, index * block, block, axis=2)
+            lax.dynamic_slice_in_dim(x, index * block, block, axis=2).astype(q.dtype)
             for x in (cache.keys, cache.values)
         )
         scores = einsum("bhtgd,bhsd->bhtgs", grouped, keys, jnp.float32) * scale
@@ -141,7 +166,10 @@ class PackedCache(NamedTuple):
         q, k, v, start, end = (x[:, 0] for x in (q, k, v, *spans))
         positions, reach = end - 1, cache.window or cache.capacity
         past = cache.read(self.slots[0], positions[0] + jnp.arange(-reach, 0))
-        keys, values = (jnp.concatenate(pair)[None] for pair in zip(past, (k, v), strict=True))
+        keys, values = (
+            jnp.concatenate([old, cache.rounded(new)]).astype(q.dtype)[None]
+            for old, new in zip(past, (k, v), strict=True)
+        )
         stop = reach + 1 + jnp.arange(len(q))
         moved = Spans((stop - (end - start))[None], stop[None])
         mixed = attend(q[None], keys, values, moved, scale=scale, softcap=softcap)

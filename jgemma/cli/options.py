@@ -33,6 +33,9 @@ MinP = Annotated[float | None, Option(help="Drop tokens under this share of the 
 RepetitionPenalty = Annotated[float | None, Option(help="Above 1, discourages repeats.")]
 Stop = Annotated[list[str] | None, Option(help="Text that ends the reply. May be repeated.")]
 Seed = Annotated[int | None, Option(help="Makes the random draws repeatable.")]
+Draft = Annotated[str | None, Option(help="A smaller model, or lookup, to guess tokens ahead.")]
+DraftTokens = Annotated[int | None, Option(help="How many to guess at a time. Default 3.")]
+KvCache = Annotated[str | None, Option(help="fp8 rounds the cached keys and values to 8 bits.")]
 System = Annotated[str | None, Option(help="A system message.")]
 
 _LOADING = ("dtype", "quantize", "adapter", "revision", "token")
@@ -54,7 +57,14 @@ def load(arguments: dict[str, Any], **others: Any) -> "jgemma.Model":
 
 
 def sampling(arguments: dict[str, Any]) -> dict[str, Any]:
-    return _pick(arguments, _SAMPLING)
+    return _pick(arguments, _SAMPLING) | engine(arguments)
+
+
+def engine(arguments: dict[str, Any]) -> dict[str, Any]:
+    chosen = _pick(arguments, ("draft", "draft_tokens", "kv_cache"))
+    if chosen["draft"] not in (None, "lookup"):
+        chosen["draft"] = jgemma.load(chosen["draft"], **_pick(arguments, ("dtype", "token")))
+    return chosen
 
 
 def print_json(value: Any) -> None:

@@ -3,5 +3,6 @@
 from jgemma.decode.engine import Engine
 from jgemma.decode.reply import Completion, Reply
 from jgemma.decode.request import Request, Settings
+from jgemma.decode.steps import Models
 
-__all__ = ["Completion", "Engine", "Reply", "Request", "Settings"]
+__all__ = ["Completion", "Engine", "Models", "Reply", "Request", "Settings"]

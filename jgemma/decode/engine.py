@@ -32,6 +32,7 @@ class Engine:
     """Continuous batching. One thread calls `submit`, `cancel` and, while `busy`, `step`.
 
     Args:
+        models: A decoder, or that with a draft, several sets of adapters or a narrower cache.
         length: The most tokens of a prompt and its reply. The default is the model's context.
         slots: How many replies are made at once. The default is as many as fit in memory, up to
             about `requests` if their number is known.
@@ -39,16 +40,18 @@ class Engine:
 
     def __init__(
         self,
-        decoder: Decoder,
+        models: Decoder | steps.Models,
         tokenizer: Tokenizer | None = None,
         *,
         length: int | None = None,
         slots: int | None = None,
         requests: int | None = None,
     ):
+        models = models if isinstance(models, steps.Models) else steps.Models(models)
+        decoder, self._guesses = models.target, models.guesses
         self.length = sizes.length_for(decoder, length or decoder.config.context_length)
         if slots is None:
-            slots = sizes.slots_for(decoder, self.length, requests)
+            slots = sizes.slots_for(models, self.length, requests)
         check_number("slots", slots)
         self.slots = slots
         self.broken = False
@@ -59,7 +62,7 @@ class Engine:
         self._filling: deque[Slot] = deque()
         self._running: list[Slot] = []
         self._call: _Call | None = None
-        self._run = Programs(decoder)
+        self._run = Programs(models)
         new = self._run.announce((slots, self.length))
         self._state = self._run(steps.empty, cursors_of({}, slots)[0], length=self.length)
         if new:
@@ -99,7 +102,8 @@ class Engine:
         self._admit()
         self._prefill()
         # The device works on the next call while the host reads the last one.
-        last, self._call = self._call, self._advance(1 if idle else self._pace.steps)
+        count = min(self._pace.steps * (1 + self._guesses), steps.MOST_STEPS)
+        last, self._call = self._call, self._advance(1 if idle else count)
         grown = self._collect(last) if last else []
         self.broken = False
         return grown
@@ -107,17 +111,17 @@ class Engine:
     def _admit(self) -> None:
         while self.queue and self._free:
             reply = self.queue.popleft()
-            slot, reused = self._slot_for(reply.request.tokens)
+            slot, reused = self._slot_for(reply.request)
             self._free.remove(slot)
             slot.take(reply, reused)
             self._filling.append(slot)
 
-    def _slot_for(self, prompt: np.ndarray) -> tuple[Slot, int]:
+    def _slot_for(self, request: Request) -> tuple[Slot, int]:
         """A free slot, and how much of the prompt it already holds."""
         # A resumed prompt has to open a chunk, which a short saving does not pay for.
         worthwhile = self._pace.chunks[0] if self.queue or self._filling else 1
-        if len(prompt) > worthwhile:
-            held = {slot: slot.reusable(prompt, self._config, self.length) for slot in self._free}
+        if len(request.tokens) > worthwhile:
+            held = {slot: slot.reusable(request, self._config, self.length) for slot in self._free}
             best = max(held, key=held.__getitem__)
             if held[best] >= worthwhile:
                 return best, held[best]
@@ -140,8 +144,7 @@ class Engine:
         source = None
         while self._filling:
             slot = self._filling[0]
-            prompt = slot.request.tokens
-            if source and source.request.tokens is prompt:
+            if source and source.request.shares_prompt(slot.request):
                 forks.append((source.index, slot.index))
                 slot.copy(source)
             elif slot.unfilled:
@@ -203,5 +206,5 @@ class Engine:
 
     def _release(self, slot: Slot) -> None:
         (self._running if slot in self._running else self._filling).remove(slot)
-        slot.release()
+        slot.release(self._guesses)
         self._free.append(slot)

@@ -31,6 +31,7 @@ def chunk_of(pieces: Sequence[Piece], size: int) -> tuple[Chunk, np.ndarray | No
         rows = slice(at, at + end - start)
         chunk.tokens[rows], chunk.positions[rows] = request.tokens[start:end], np.arange(start, end)
         chunk.slots[rows], chunk.ends[rows], chunk.lengths[rows] = slot, end, len(request.tokens)
+        chunk.adapters[rows] = request.adapter
         if request.embeddings is not None:
             given.append((rows, request.embeddings[start:end]))
         at = rows.stop
@@ -39,7 +40,7 @@ def chunk_of(pieces: Sequence[Piece], size: int) -> tuple[Chunk, np.ndarray | No
 
 def cursors_of(replies: Mapping[int, Reply], slots: int) -> tuple[Cursors, np.ndarray | None]:
     """A cursor at the last prompt token of each reply, by slot. The other slots' are done."""
-    token, position, remaining, top_k = np.zeros((4, slots), np.int32)
+    token, position, remaining, top_k, adapter = np.zeros((5, slots), np.int32)
     temperature, top_p, min_p, penalty = np.ones((4, slots), np.float32)
     stop_ids = np.full((slots, STOP_IDS), -1, np.int32)
     key, logprobs = np.zeros((slots, 2), np.uint32), np.zeros(slots, bool)
@@ -53,11 +54,12 @@ def cursors_of(replies: Mapping[int, Reply], slots: int) -> tuple[Cursors, np.nd
         top_k[at] = min(settings.top_k, np.iinfo(np.int32).max)
         top_p[at], min_p[at] = settings.top_p, settings.min_p
         penalty[at] = settings.repetition_penalty
-        logprobs[at] = settings.scored
+        logprobs[at], adapter[at] = settings.scored, request.adapter
         if request.embeddings is not None:
             given.append((slice(at, at + 1), request.embeddings[-1:]))
     sampling = Sampling(key, temperature, top_k, top_p, min_p, penalty, logprobs)  # type: ignore[arg-type]
-    return Cursors(token, position, remaining, stop_ids, sampling), _embeddings(given, slots)  # type: ignore[arg-type]
+    cursors = Cursors(token, position, remaining, stop_ids, adapter, sampling)  # type: ignore[arg-type]
+    return cursors, _embeddings(given, slots)
 
 
 def _embeddings(given: Sequence[tuple[slice, np.ndarray]], size: int) -> np.ndarray | None:

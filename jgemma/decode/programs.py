@@ -10,14 +10,13 @@ import jax
 from jgemma import backend
 from jgemma.console import console, say
 from jgemma.decode import steps
-from jgemma.modules import Decoder
 
 
 class Programs:
-    """Runs the functions of `steps` on a decoder, which is flattened once and not in each call."""
+    """Runs the functions of `steps` on models, which are flattened once and not in each call."""
 
-    def __init__(self, decoder: Decoder):
-        self._weights, structure = jax.tree.flatten(decoder)
+    def __init__(self, models: steps.Models):
+        self._weights, structure = jax.tree.flatten(models)
         self._jitted, self._compiled = _shared(structure)
         self._announced = False
         self._compiling: dict[Callable[..., Any], Future[Any]] = {}

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jgemma.decode.drafting import MOST_GUESSES
 from jgemma.decode.sampling import MOST_ALTERNATIVES
 from jgemma.errors import JGemmaError
 
@@ -21,6 +22,11 @@ _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "seed": (numbers.Integral, lambda x: True, "a whole number"),
     "n": (numbers.Integral, lambda x: x >= 1, "a whole number, 1 or more"),
     "slots": (numbers.Integral, lambda x: x >= 1, "a whole number, 1 or more"),
+    "draft_tokens": (
+        numbers.Integral,
+        lambda x: 1 <= x <= MOST_GUESSES,
+        f"a whole number from 1 to {MOST_GUESSES}",
+    ),
     "top_logprobs": (
         numbers.Integral,
         lambda x: 0 <= x <= MOST_ALTERNATIVES,
@@ -106,6 +112,8 @@ class Request:
     embeddings: np.ndarray | None = None
     sample: int = 0
     """Tells apart samples of one prompt that share a seed."""
+    adapter: int = 0
+    """Which of the engine's sets of adapters it uses."""
 
     def check_fits(self, limit: int) -> None:
         length = len(self.tokens)
@@ -116,6 +124,9 @@ class Request:
                 f"The prompt has {length:,} tokens, and the context limit is {limit:,} for prompt "
                 "and reply together. Shorten the prompt."
             )
+
+    def shares_prompt(self, other: "Request") -> bool:
+        return self.tokens is other.tokens and self.adapter == other.adapter
 
     def longest(self, limit: int) -> int:
         """The most tokens that prompt and reply can come to."""

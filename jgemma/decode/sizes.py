@@ -3,9 +3,11 @@
 import dataclasses
 
 import jax
+import numpy as np
 
 from jgemma import backend
 from jgemma.attention.cache import capacity_for
+from jgemma.decode.steps import Models
 from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder
 
@@ -41,11 +43,11 @@ def length_for(decoder: Decoder, tokens: int) -> int:
     return min(max(_power_of_two(tokens), SHORTEST_CACHE), decoder.config.context_length)
 
 
-def slots_for(decoder: Decoder, length: int, requests: int | None) -> int:
+def slots_for(models: Models, length: int, requests: int | None) -> int:
     """As many slots as are of use and fit, rounded so that a change in memory seldom recompiles."""
-    most = pace_for(decoder).most_slots
+    most = pace_for(models.target).most_slots
     wanted = min(_power_of_two(requests or most), most)
-    each, free = slot_bytes(decoder, length), backend.free_memory()
+    each, free = slot_bytes(models, length), backend.free_memory()
     if each > free:
         raise JGemmaError(
             f"A cache for {length:,} tokens takes {each / 2**30:.1f} GiB, and {free / 2**30:.1f} "
@@ -56,13 +58,13 @@ def slots_for(decoder: Decoder, length: int, requests: int | None) -> int:
     return min(wanted, fit >> rounding << rounding)
 
 
-def slot_bytes(decoder: Decoder, length: int) -> int:
-    config = decoder.config
+def slot_bytes(models: Models, length: int) -> int:
     cached = sum(
-        2 * layer.kv_heads * layer.head_size * capacity_for(layer.window, length)
-        for layer in config.layers
+        2 * x.kv_heads * x.head_size * capacity_for(x.window, length) * np.dtype(dtype).itemsize
+        for x, dtype in models.layers()
     )
-    return cached * decoder.dtype.itemsize + 4 * (_LOGIT_COPIES * config.vocab_size + length)
+    logits = _LOGIT_COPIES * models.target.config.vocab_size
+    return cached + 4 * (logits + length) * (1 + models.guesses)
 
 
 def _device(decoder: Decoder) -> jax.Device:

@@ -45,13 +45,17 @@ class Slot:
         self.furthest = source.furthest
         self.take(self.reply, source.cached)
 
-    def release(self) -> None:
+    def release(self, guesses: int) -> None:
+        """`guesses` past the end may have been written to the cache and not kept."""
         tokens = np.concatenate([self.request.tokens, np.array(self.reply.tokens, np.int32)])
         self.held = tokens[: min(self.cached, len(tokens) - 1)]
-        self.furthest = max(self.furthest, self.cached)
+        self.furthest = max(self.furthest, self.cached + guesses)
 
-    def reusable(self, prompt: np.ndarray, config: Config, length: int) -> int:
+    def reusable(self, request: Request, config: Config, length: int) -> int:
         """How many of the prompt's first tokens this free slot holds as they would be computed."""
+        if not len(self.held) or self.request.adapter != request.adapter:
+            return 0
+        prompt = request.tokens
         size = min(len(self.held), len(prompt) - 1)
         same = (self.held[:size] == prompt[:size]) & (prompt[:size] >= 0)
         shared = size if same.all() else int(same.argmin())

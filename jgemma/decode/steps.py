@@ -4,20 +4,50 @@ A prompt's last token is not prefilled. It is the first input of `advance`, so t
 sampler are compiled into that program alone.
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jgemma import lora
 from jgemma.attention.cache import KVCache, PackedCache
+from jgemma.config import LayerConfig
+from jgemma.decode import drafting
 from jgemma.decode.sampling import Choice, Sampling, choose
 from jgemma.modules import Decoder
 
 MOST_STEPS = 16
 # The host looks for every stop token; the device stops a slot at once on the first few.
 STOP_IDS = 8
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Models:
+    """What an engine runs."""
+
+    target: Decoder
+    draft: Decoder | None = None
+    guesses: int = dataclasses.field(default=0, metadata={"static": True})
+    """How many tokens are guessed at a time: by `draft`, or without one by lookup."""
+    adapter_sets: int = dataclasses.field(default=1, metadata={"static": True})
+    """How many `jgemma.lora.bank` has put on `target`."""
+    cache_type: Any = dataclasses.field(default=None, metadata={"static": True})
+    """That of the target's cache, if it is not that of its weights."""
+
+    def layers(self) -> list[tuple[LayerConfig, Any]]:
+        """Each layer that has a cache, with its type: the target's, then the draft's."""
+        typed = [(self.target, self.cache_type or self.target.dtype)]
+        typed += [(self.draft, self.draft.dtype)] if self.draft else []
+        return [(layer, dtype) for decoder, dtype in typed for layer in decoder.config.layers]
+
+    def for_rows(self, adapters: Int[Array, " N"]) -> Decoder:
+        if self.adapter_sets == 1:
+            return self.target
+        return lora.select(self.target, adapters, self.adapter_sets)
 
 
 class Cursors(NamedTuple):
@@ -29,6 +59,7 @@ class Cursors(NamedTuple):
     remaining: Int[Array, " slots"]
     """How many more tokens the slot may make. At 0 it is done."""
     stop_ids: Int[Array, "slots stops"]
+    adapter: Int[Array, " slots"]
     sampling: Sampling
 
 
@@ -51,30 +82,35 @@ class Chunk(NamedTuple):
     """Where each token's piece ends in its prompt."""
     lengths: Int[Array, " T"]
     """The length of each token's whole prompt, on which some kinds of RoPE depend."""
+    adapters: Int[Array, " T"]
 
 
-def empty(decoder: Decoder, cursors: Cursors, *, length: int) -> State:
-    config, slots = decoder.config, len(cursors.token)
+def empty(models: Models, cursors: Cursors, *, length: int) -> State:
+    decoder, slots = models.target, len(cursors.token)
     return State(
-        tuple(KVCache.empty(layer, slots, length, decoder.dtype) for layer in config.layers),
+        tuple(KVCache.empty(layer, slots, length, dtype) for layer, dtype in models.layers()),
         jnp.zeros((slots, length), jnp.int32),
-        jnp.zeros((slots, config.hidden_size), decoder.dtype),
+        jnp.zeros((slots, decoder.config.hidden_size), decoder.dtype),
         cursors,
     )
 
 
 def prefill(
-    decoder: Decoder, state: State, chunk: Chunk, embeddings: Float[Array, "T D"] | None
+    models: Models, state: State, chunk: Chunk, embeddings: Float[Array, "T D"] | None
 ) -> State:
     """Add a chunk to the caches."""
-    x = _embed(decoder, chunk.tokens, embeddings)
+    decoder, depth = models.for_rows(chunk.adapters), len(models.target.layers)
     views = [PackedCache(cache, chunk.slots, chunk.ends) for cache in state.caches]
-    _, filled = decoder.extend(x[:, None], chunk.positions[:, None], chunk.lengths, views)
+    x, place = _embed(decoder, chunk.tokens, embeddings), chunk.positions[:, None]
+    _, filled = decoder.extend(x[:, None], place, chunk.lengths, views[:depth])
+    if models.draft:
+        x = drafting.embed(models.draft, chunk.tokens)
+        filled += models.draft.extend(x[:, None], place, chunk.lengths, views[depth:])[1]
     history = _record(state.history, chunk.slots, chunk.positions, chunk.tokens)
     return state._replace(caches=tuple(view.cache for view in filled), history=history)
 
 
-def fork(decoder: Decoder, state: State, source: Int[Array, ""], target: Int[Array, ""]) -> State:
+def fork(models: Models, state: State, source: Int[Array, ""], target: Int[Array, ""]) -> State:
     """Copy what one slot holds to another."""
     caches, history = jax.tree.map(
         lambda x: lax.dynamic_update_index_in_dim(x, x[source], target, 0),
@@ -84,55 +120,77 @@ def fork(decoder: Decoder, state: State, source: Int[Array, ""], target: Int[Arr
 
 
 def start(
-    decoder: Decoder, state: State, cursors: Cursors, embeddings: Float[Array, "slots D"] | None
+    models: Models, state: State, cursors: Cursors, embeddings: Float[Array, "slots D"] | None
 ) -> State:
     """Set going each slot whose new cursor has tokens to make."""
     starts = cursors.remaining > 0
     inputs, cursors = jax.tree.map(
         lambda new, old: jnp.where(starts.reshape(-1, *[1] * (new.ndim - 1)), new, old),
-        (_embed(decoder, cursors.token, embeddings), cursors),
+        (_embed(models.target, cursors.token, embeddings), cursors),
         (state.inputs, state.cursors),
     )
     return state._replace(inputs=inputs, cursors=cursors)
 
 
 def advance(
-    decoder: Decoder, state: State, wanted: Bool[Array, " slots"], steps: Int[Array, ""]
+    models: Models, state: State, wanted: Bool[Array, " slots"], steps: Int[Array, ""]
 ) -> tuple[State, Choice]:
     """Make up to `steps` tokens in each wanted slot: `[MOST_STEPS, slots]`, and -1 for none."""
 
-    def unfinished(carry: tuple[Array, State, Choice]) -> Array:
-        step, state, _ = carry
-        return (step < steps) & state.cursors.remaining.any()
+    def allowed(counts: Array, state: State) -> Array:
+        return jnp.minimum(steps - counts, state.cursors.remaining)
 
-    def one_step(carry: tuple[Array, State, Choice]) -> tuple[Array, State, Choice]:
-        step, state, made = carry
-        state, choice = _step(decoder, state)
-        return step + 1, state, jax.tree.map(lambda x, new: x.at[step].set(new), made, choice)
+    def one_pass(carry: tuple[Array, State, Choice]) -> tuple[Array, State, Choice]:
+        counts, state, made = carry
+        state, choices, kept = _pass(models, state, allowed(counts, state))
+        order = jnp.where(kept, counts[:, None] + jnp.arange(kept.shape[1]), MOST_STEPS)
+        at = order, jnp.arange(len(wanted))[:, None]
+        made = jax.tree.map(lambda x, new: x.at[at].set(new, mode="drop"), made, choices)
+        return counts + kept.sum(-1), state, made
 
     cursors = state.cursors._replace(remaining=state.cursors.remaining * wanted)
     nothing = Choice.bare(jnp.full((MOST_STEPS, len(wanted)), -1, jnp.int32))
-    carry = jnp.int32(0), state._replace(cursors=cursors), nothing
-    return lax.while_loop(unfinished, one_step, carry)[1:]
+    carry = jnp.zeros(len(wanted), jnp.int32), state._replace(cursors=cursors), nothing
+    return lax.while_loop(lambda carry: allowed(carry[0], carry[1]).any(), one_pass, carry)[1:]
 
 
-def _step(decoder: Decoder, state: State) -> tuple[State, Choice]:
-    cursors = state.cursors
-    live = cursors.remaining > 0
-    positions = jnp.where(live, cursors.position, -1)
-    hidden, caches = decoder.extend(
-        state.inputs[:, None], positions[:, None], positions + 1, state.caches
+def _pass(models: Models, state: State, allowed: Array) -> tuple[State, Choice, Array]:
+    """Run each cursor's token and the guesses after it: their choices, and which of them stand."""
+    cursors, width, slots = state.cursors, models.guesses + 1, jnp.arange(len(allowed))
+    depth, ahead = len(models.target.layers), jnp.arange(width)
+    positions = jnp.where(ahead < allowed[:, None], cursors.position[:, None] + ahead, -1)
+    history = _record(state.history, slots, positions[:, 0], cursors.token)
+    x, draft_caches = state.inputs[:, None], state.caches[depth:]
+    stands = positions >= 0
+    if models.guesses:
+        if models.draft:
+            guesses, draft_caches = drafting.by_model(
+                models.draft, draft_caches, cursors.token, positions, cursors.sampling, history
+            )
+        else:
+            guesses = drafting.by_lookup(history, cursors.position, models.guesses)
+        history = _record(history, slots[:, None], positions[:, 1:], guesses)
+        x = jnp.concatenate([x, drafting.embed(models.target, guesses)], axis=1)
+
+    adapters, sampling, seen = jax.tree.map(
+        lambda x: x.repeat(width, axis=0), (cursors.adapter, cursors.sampling, history)
     )
-    history = _record(state.history, jnp.arange(len(live)), positions, cursors.token)
-    choice = choose(decoder.logits(hidden[:, 0]), cursors.sampling, history, positions)
-    goes_on = live & (choice.token[:, None] != cursors.stop_ids).all(-1)
-    cursors = cursors._replace(
-        token=choice.token,
-        position=positions + 1,
-        remaining=jnp.where(goes_on, cursors.remaining - 1, 0),
+    decoder = models.for_rows(adapters)
+    hidden, caches = decoder.extend(x, positions, positions + 1, state.caches[:depth])
+    choices = choose(
+        decoder.logits(hidden.reshape(-1, x.shape[-1])), sampling, seen, positions.ravel()
     )
-    state = State(caches, history, decoder.embed(choice.token), cursors)
-    return state, choice._replace(token=jnp.where(live, choice.token, -1))
+    choices = jax.tree.map(lambda x: x.reshape(len(slots), width, *x.shape[1:]), choices)
+    stops = (choices.token[..., None] == cursors.stop_ids[:, None]).any(-1)
+    if models.guesses:
+        confirmed = ((choices.token[:, :-1] == guesses) & ~stops[:, :-1]).cumprod(-1) > 0
+        stands = stands.at[:, 1:].min(confirmed)
+
+    count = stands.sum(-1)
+    token = jnp.where(count > 0, choices.token[slots, count - 1], cursors.token)
+    remaining = jnp.where((stops & stands).any(-1), 0, cursors.remaining - count)
+    cursors = cursors._replace(token=token, position=cursors.position + count, remaining=remaining)
+    return State(caches + draft_caches, history, decoder.embed(token), cursors), choices, stands
 
 
 def _embed(decoder: Decoder, tokens: Array, embeddings: Array | None) -> Array:

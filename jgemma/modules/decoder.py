@@ -107,7 +107,7 @@ class Decoder(nnx.Module):
         self,
         x: Float[Array, "B T D"],
         positions: Int[Array, "B T"],
-        lengths: Int[Array, "B"],
+        lengths: Int[Array, "B #T"],
         caches: Sequence[Cache],
     ) -> tuple[Float[Array, "B T D"], tuple[Cache, ...]]:
         """Run embedded tokens that follow what `caches` hold, one cache for each layer.
@@ -115,7 +115,7 @@ class Decoder(nnx.Module):
         Position -1 is padding. `lengths` counts each sequence's tokens that are known so far.
         """
         spans = functools.partial(causal_spans, positions)
-        placements = self._place(positions, lengths[:, None], spans)
+        placements = self._place(positions, lengths.reshape(len(x), -1), spans)
         extended: list[Any] = []
         stream = Stream(x)
         for depth, (placement, cache) in enumerate(zip(placements, caches, strict=True)):

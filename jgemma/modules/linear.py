@@ -45,6 +45,8 @@ class Linear(nnx.Module):
         self.weight = weight(dtype, **outputs, **dict([inputs]))
         self.bias = weight(dtype, **outputs) if bias else None
         self.adapters: nnx.Dict = nnx.Dict()
+        self.chosen: Array | None = nnx.data(None)
+        """Set by `jgemma.lora.select`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,7 +85,7 @@ class Linear(nnx.Module):
             downs.append(jnp.pad(a, [spare, (0, 0)]))
             ups.append(jnp.pad(b, [(0, 0), spare]).reshape(*groups, count, width, rank))
         owners = tuple(index for index, (_, count) in enumerate(self.parts) for _ in range(count))
-        return LowRank(jnp.stack(downs), jnp.concatenate(ups, axis=-3), owners)
+        return LowRank(jnp.stack(downs), jnp.concatenate(ups, axis=-3), owners, self.chosen)
 
     def __call__(self, x: Float[Array, "*N In"]) -> Float[Array, "..."]:
         """`[*N, *groups, slots, width]`."""

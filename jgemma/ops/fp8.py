@@ -21,10 +21,8 @@ _ALIGNMENT = 16
 
 def suits(rows: int, shape: tuple[int, ...], dtype: Any) -> bool:
     """Whether `rows` of this type should meet a matrix of this shape in fp8."""
-    card = backend.gpu()
     aligned = all(size % _ALIGNMENT == 0 for size in shape[-2:])
-    has_units = card is not None and card.capability >= 89
-    return has_units and aligned and rows >= _LEAST_ROWS and dtype == jnp.bfloat16
+    return backend.has_fp8() and aligned and rows >= _LEAST_ROWS and dtype == jnp.bfloat16
 
 
 def multiplies(x: Array | Quantized, weight: Array | Quantized) -> bool:

@@ -23,6 +23,8 @@ class LowRank:
     down: Float[Array, "P R In"]
     up: Float[Array, "*groups slots width R"]
     parts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    chosen: Float[Array, "N sets"] | None = None
+    """If the rank holds several sets of adapters, a 1 for the set that each row uses."""
 
     def joined(self) -> tuple[Float[Array, "PR In"], Float[Array, "*groups slots width PR"]]:
         """All parts as one update, `up @ down`, in which `up` is block-diagonal."""
@@ -42,7 +44,12 @@ class Projection:
 def project(x: Float[Array, "*N In"], projection: Projection) -> Float[Array, "..."]:
     """`[*N, *groups, slots, width]`."""
     down, up = projection.update.joined() if projection.update else (None, None)
-    y, _ = adapted(x.reshape(-1, x.shape[-1]), projection, down=down, up=up)
+    rows, update, low = x.reshape(-1, x.shape[-1]), projection.update, None
+    if update and update.chosen is not None:
+        sets = update.down.reshape(len(update.down), update.chosen.shape[1], -1, x.shape[-1])
+        low = einsum("ni,psri->npsr", rows, sets.astype(x.dtype))
+        down, low = None, jnp.where(update.chosen[:, None, :, None], low, 0).reshape(len(rows), -1)
+    y, _ = adapted(rows, projection, down=down, low=low, up=up)
     return y.reshape(*x.shape[:-1], *y.shape[1:])
 
 

@@ -5,8 +5,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jgemma import backend
 from jgemma.ops import fp8
-from jgemma.ops.quantized import Quantized, dense
+from jgemma.ops.quantized import NF4_BLOCK, NF4_VALUES, Quantized, dense
+
+_FEW_ROWS = 64
 
 
 def einsum(spec: str, left: Array, right: Array, dtype: DTypeLike | None = None) -> Array:
@@ -30,6 +33,8 @@ def times_weight(
         x, weight = jax.lax.optimization_barrier((x, weight))
     if isinstance(weight, Quantized) and fp8.multiplies(x, weight):
         y = fp8.product(spec, fp8.operand(x, backward=backward), weight)
+    elif isinstance(weight, Quantized) and not backward and shape[0] <= _FEW_ROWS:
+        y = _few_rows(dense(x), weight)
     else:
         # Given more than two axes, XLA on a CPU copies the weight for each product.
         y = einsum(spec, dense(x).reshape(shape[0], -1), as_matrix(dense(weight)))
@@ -37,6 +42,25 @@ def times_weight(
         # Kept apart, the thin product is added inside the large one, which has bandwidth to spare.
         y += jax.lax.optimization_barrier(einsum(spec, update[0], as_matrix(update[1])))
     return y.reshape(shape)
+
+
+def _few_rows(x: Array, weight: Quantized) -> Array:
+    """Reading the weight is then the whole cost, so it must not be written out again."""
+
+    def kernel(x: Array, weight: Quantized) -> Array:
+        from jgemma.triton import matvec
+
+        table = NF4_VALUES if weight.kind == "nf4" else None
+        return matvec.times(x, as_matrix(weight.codes), weight.scales, table)
+
+    readable = weight.kind != "fp8" or backend.has_fp8()
+    fits = readable and x.dtype == jnp.bfloat16 and x.shape[1] % NF4_BLOCK == 0
+    return backend.choose(
+        x,
+        weight,
+        triton=kernel if fits else None,
+        xla=lambda x, weight: einsum("ni,oi->no", x, as_matrix(dense(weight))),
+    )
 
 
 def as_matrix(array: Array) -> Array:

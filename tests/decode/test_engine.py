@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jgemma import JGemmaError
-from jgemma.decode import Engine, Request, Settings, sizes
+from jgemma.decode import Engine, Models, Request, Settings, sizes
 from tests.decode.checks import assert_matches_uncached, gemma2, ids
 
 
@@ -69,7 +69,7 @@ def test_samples_share_one_prefill():
 
 
 def test_slots_follow_free_memory(monkeypatch):
-    decoder = gemma2().decoder
+    decoder = Models(gemma2().decoder)
     each = sizes.slot_bytes(decoder, 1024)
     monkeypatch.setattr(sizes.backend, "free_memory", lambda: 10 * each)
     assert [sizes.slots_for(decoder, 1024, count) for count in (1, 3, 10_000)] == [1, 4, 6]

@@ -18,7 +18,7 @@ ARGUMENTS = {
 
 @pytest.mark.parametrize("step", ARGUMENTS)
 def test_the_cache_is_updated_in_place(step):
-    decoder = tiny.decoder("gemma2", sliding_window=1500)
+    decoder = steps.Models(tiny.decoder("gemma2", sliding_window=1500))
     empty = functools.partial(steps.empty, length=2048)
     state = jax.eval_shape(empty, decoder, cursors_of({}, SLOTS)[0])
     compiled = jax.jit(step, donate_argnums=1).lower(decoder, state, *ARGUMENTS[step]).compile()

@@ -111,6 +111,25 @@ def _interpreted_call(*operands, kernel, out_type, grid, **keywords):
     return out_tree.unflatten(outputs)
 
 
+def _permute_bytes(text, codes):
+    """Run PTX that maps each 4 bytes ($4) to two sets of 4 bfloat16s, as the PTX manual has it."""
+
+    def prmt(low, high, selector):
+        both = low | high << 32
+        nibbles = [selector >> 4 * index & 15 for index in range(4)]
+        assert all(np.all(nibble < 8) for nibble in nibbles), "the sign mode is not modelled"
+        return sum((both >> 8 * nibble & 255) << 8 * index for index, nibble in enumerate(nibbles))
+
+    operations = {"and": np.bitwise_and, "or": np.bitwise_or, "shr": np.right_shift, "prmt": prmt}
+    registers = {"$4": np.ascontiguousarray(codes).view("<u4").astype(np.uint64)}
+    for line in text.splitlines()[2:-1]:
+        name, target, *sources = line.replace(",", "").rstrip(";").split()
+        inputs = (registers[x] if x in registers else np.uint64(int(x, 0)) for x in sources)
+        registers[target] = operations[name.removesuffix(".b32")](*inputs)
+    words = (np.stack([registers[f"${n}"], registers[f"${n + 1}"]], -1) for n in (0, 2))
+    return [x.astype("<u4").view(jnp.bfloat16).reshape(codes.shape) for x in words]
+
+
 def _poison(like):
     value = np.nan if jnp.issubdtype(like.dtype, jnp.floating) else 99
     return np.full(like.shape, value, like.dtype)
@@ -192,6 +211,9 @@ def _interpreting(buffers):
         return handle(a @ b + total.data, total.dtype.scalar)
 
     def assembly(_, text, constraints, values, *rest):
+        if "prmt" in text:
+            results = [handle(x, tl.bfloat16) for x in _permute_bytes(text, values[0].data)]
+            return types.SimpleNamespace(get_result=results.__getitem__)
         result = handle(INLINE_ASSEMBLY[text](*(x.data for x in values)), values[0].dtype)
         return types.SimpleNamespace(get_result=lambda _: result)
 
