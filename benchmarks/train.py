@@ -6,18 +6,14 @@ A figure is the median of 3 runs of steps queued back to back, after 2 steps of 
 `--together N`, N contestants load and compile at once; each is still timed with the rest idle.
 """
 
-import argparse
-import dataclasses
 import functools
-import json
 import math
-import multiprocessing
-import os
 import statistics
 import time
 
+from benchmarks import contest
 from benchmarks.trainers import Jgemma, Transformers, Unsloth
-from benchmarks.workload import Work, checkpoint
+from benchmarks.workload import Work
 
 # Those that need the most memory come last, when the others have left the card.
 CONTESTANTS = {
@@ -39,12 +35,7 @@ RUN_SECONDS = 0.5
 LONG_STEP_SECONDS = 4  # Such a step is timed once.
 
 
-def compete(name, work, pipe):
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.92")
-    trainer = CONTESTANTS[name](work)
-    pipe.send("ready")
-    pipe.recv()
-
+def measure(trainer, work):
     def seconds_each(steps):
         start = time.perf_counter()
         losses = [trainer.step() for _ in range(steps)]
@@ -56,67 +47,17 @@ def compete(name, work, pipe):
         steps = math.ceil(RUN_SECONDS / seconds)
         seconds = statistics.median(seconds_each(steps) for _ in range(3))
     speed = work.rows * work.length / seconds
-    pipe.send({"speed": speed, "peak": trainer.peak(), "note": trainer.note})
+    return {"speed": speed, "peak": trainer.peak(), "note": trainer.note}
 
 
-def measure(names, work):
-    """The result of each contestant that runs to the end."""
-    spawn, entered = multiprocessing.get_context("spawn"), {}
-    for name in names:
-        ours, theirs = spawn.Pipe()
-        entered[name] = spawn.Process(target=compete, args=(name, work, theirs)), ours
-        entered[name][0].start()
-        theirs.close()
-
-    def reply(pipe):
-        try:
-            return pipe.recv()
-        except EOFError:  # Its traceback is on standard error.
-            return None
-
-    for name in [name for name, (_, pipe) in entered.items() if reply(pipe)]:
-        process, pipe = entered[name]
-        pipe.send("go")
-        result = reply(pipe)
-        process.join(2)
-        process.kill()
-        if result:
-            print(json.dumps({"name": name, **result}), flush=True)
-            yield name, result
-
-
-def table(results, names, work):
-    ours = results.get("jgemma", {}).get("speed")
-    yield "| Contestant | Tokens/s | jgemma's ratio | Of an H100's limit | Peak GiB | Notes |"
-    yield "| --- " * 6 + "|"
-    for name in sorted(names, key=lambda name: -results.get(name, {}).get("speed", 0)):
-        if name not in results:
-            yield f"| {name} | fails | | | | |"
-            continue
-        speed, peak, note = results[name].values()
-        ratio = f"{ours / speed:.2f}" if ours and not name.startswith("jgemma") else ""
-        share = speed * work.flops / H100["fp8" if "fp8" in name else "bfloat16"]
-        usage = f"{share:.0%} | {peak / 2**30:.1f}" if peak else " | "
-        yield f"| {name} | {speed:,.0f} | {ratio} | {usage} | {note} |"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contestants", nargs="*", help=", ".join(CONTESTANTS))
-    parser.add_argument("--together", type=int, default=1)
-    for field in dataclasses.fields(Work):
-        parser.add_argument(
-            "--" + field.name.replace("_", "-"), type=field.type, default=field.default
-        )
-    arguments = vars(parser.parse_args())
-    names, together = arguments.pop("contestants") or list(CONTESTANTS), arguments.pop("together")
-    work, results = Work(**arguments), {}
-    if not all(name.startswith("jgemma") for name in names):
-        checkpoint(work.model)
-    for start in range(0, len(names), together):
-        results |= measure(names[start : start + together], work)
-    print(work, *table(results, names, work), sep="\n")
+def columns(name, result, work):
+    speed, peak, note = result.values()
+    share = speed * work.flops / H100["fp8" if "fp8" in name else "bfloat16"]
+    on_gpu = (
+        {"Of an H100's limit": f"{share:.0%}", "Peak GiB": f"{peak / 2**30:.1f}"} if peak else {}
+    )
+    return on_gpu | {"Notes": note}
 
 
 if __name__ == "__main__":
-    main()
+    contest.main(__doc__, CONTESTANTS, Work, measure, columns)

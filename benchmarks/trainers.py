@@ -89,17 +89,21 @@ class _Torch:
         return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else None
 
 
-def unsloth_model(folder, length, rank, checkpointing="unsloth", nf4=False):
-    """The model and its tokenizer, as Unsloth's guide sets them up."""
+def unsloth_base(folder, length, **options):
     os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
     if "gemma-2" in str(folder):
         os.environ.setdefault("UNSLOTH_BLOCK_COMPILE", "0")  # It fails there, on torch 2.11.
     from unsloth import FastLanguageModel
 
+    return FastLanguageModel.from_pretrained(str(folder), max_seq_length=length, **options)
+
+
+def unsloth_model(folder, length, rank, checkpointing="unsloth", nf4=False):
+    """The model and its tokenizer, as Unsloth's guide sets them up."""
     saving = {"use_gradient_checkpointing": checkpointing}
-    model, tokenizer = FastLanguageModel.from_pretrained(
-        str(folder), max_seq_length=length, load_in_4bit=nf4, **saving
-    )
+    model, tokenizer = unsloth_base(folder, length, load_in_4bit=nf4, **saving)
+    from unsloth import FastLanguageModel
+
     options = {"r": rank, "lora_alpha": rank, "target_modules": TARGETS}
     return FastLanguageModel.get_peft_model(model, **options, **saving), tokenizer
 

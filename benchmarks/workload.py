@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -57,12 +56,16 @@ MODELS = {
 }
 
 
+def config_json(model):
+    """`model` is one of MODELS, or a checkpoint's folder."""
+    return MODELS.get(model) or json.loads(Path(model, "config.json").read_text())
+
+
 @dataclasses.dataclass(frozen=True)
 class Work:
     """One training step: LoRA on all seven projections, AdamW, and every token scored."""
 
     model: str = "gemma-2-2b"
-    """One of MODELS, or a checkpoint's folder."""
     rows: int = 4
     length: int = 2048
     rank: int = 16
@@ -72,7 +75,7 @@ class Work:
 
     @property
     def config(self):
-        return MODELS.get(self.model) or json.loads(Path(self.model, "config.json").read_text())
+        return config_json(self.model)
 
     @property
     def flops(self):
@@ -93,34 +96,36 @@ class Work:
 def checkpoint(model, tokenizer=None):
     """The folder of a checkpoint with random weights, which is written on first use.
 
-    It takes the tokenizer and chat template in the folder `tokenizer`, or else a made-up one.
+    It has a made-up tokenizer, or else the one in the folder `tokenizer`, with its chat template
+    and with a row of the embedding for each of its tokens.
     """
     if model not in MODELS:
         return Path(model)
-    folder = Path(tempfile.gettempdir(), "jgemma-benchmarks", model)
-    if not (folder / "config.json").exists():
-        subprocess.run([sys.executable, __file__, model, folder], check=True)
-    if tokenizer:
-        for pattern in ("tokenizer*", "*.jinja"):
-            for path in Path(tokenizer).glob(pattern):
-                shutil.copyfile(path, folder / path.name)
+    folder = Path(tempfile.gettempdir(), "jgemma-benchmarks", model + "-text" * bool(tokenizer))
+    if not (folder / "model.safetensors").exists():
+        subprocess.run([sys.executable, __file__, model, folder, tokenizer or ""], check=True)
     return folder
 
 
-def _write(model, folder):
+def _write(model, folder, source):
     import tokenizers
     import torch
     import transformers
 
     config = transformers.AutoConfig.for_model(**MODELS[model])
-    special = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
-    words = tokenizers.models.WordLevel({w: i for i, w in enumerate(special.values())}, "<unk>")
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), **special
-    ).save_pretrained(folder)
+    if source:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        config.vocab_size = max(config.vocab_size, len(tokenizer) + -len(tokenizer) % 64)
+    else:
+        special = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
+        words = [*special.values(), *(f"w{n}" for n in range(len(special), config.vocab_size))]
+        table = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>")
+        backend = tokenizers.Tokenizer(table)
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    tokenizer.save_pretrained(folder)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         made = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    made.save_pretrained(folder)
+    made.save_pretrained(folder, max_shard_size="1TB")
 
 
 if __name__ == "__main__":

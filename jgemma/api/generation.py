@@ -15,7 +15,16 @@ from jgemma.decode.request import check_number
 from jgemma.errors import JGemmaError
 from jgemma.ops.quantized import FP8
 
-__all__ = ["Chat", "Completion", "Stream", "generate", "models_for", "settings_for", "stream"]
+__all__ = [
+    "Chat",
+    "Completion",
+    "Stream",
+    "generate",
+    "models_for",
+    "request_of",
+    "settings_for",
+    "stream",
+]
 
 Stop = str | int | Sequence[str | int]
 Tools = Sequence[Mapping[str, Any]]
@@ -86,7 +95,7 @@ def generate(
     requests = []
     for index, each in enumerate(prompt if batch else [prompt]):
         try:
-            request = _request(model, each, settings, chat, tools)
+            request = request_of(model, each, settings, chat, tools)
         except JGemmaError as error:
             raise JGemmaError(f"prompts[{index}]: {error}") if batch else error from None
         requests += [dataclasses.replace(request, sample=sample) for sample in range(samples)]
@@ -110,7 +119,7 @@ def stream(
     if model.tokenizer is None:
         raise JGemmaError("stream yields text, and this model has no tokenizer. Use generate.")
     models, resolved = _resolve(model, settings)
-    request = _request(model, prompt, resolved, chat, tools)
+    request = request_of(model, prompt, resolved, chat, tools)
     return Stream(_engine_for(model, models, [request]), request)
 
 
@@ -220,7 +229,7 @@ class Chat:
             self._stream.close()
         model, message = self._model, {"role": "user", "content": text}
         prompt = [*self.messages, message]
-        request = _request(model, prompt, self._settings, True, self._tools)
+        request = request_of(model, prompt, self._settings, True, self._tools)
         length = request.longest(model.config.context_length)
         if self._engine is None or self._engine.broken or self._engine.length < length:
             self._engine = None  # Free the old cache first.
@@ -241,12 +250,22 @@ class Chat:
         return self._stream
 
 
-def _request(
-    model: Model, prompt: Any, settings: Settings, chat: bool | None, tools: Tools | None
+def request_of(
+    model: Model,
+    prompt: Any,
+    settings: Settings,
+    chat: bool | None = None,
+    tools: Tools | None = None,
+    *,
+    fit: bool = True,
 ) -> Request:
-    return request_for(
+    """With `fit`, it is checked against the model's context."""
+    request = request_for(
         prompt, model.config, model.tokenizer, model.check_ids, settings, chat, tools
     )
+    if fit:
+        request.check_fits(model.config.context_length)
+    return request
 
 
 def _engine_for(

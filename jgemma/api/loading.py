@@ -58,16 +58,13 @@ def load(
 
         from jgemma import backend, compile_cache
         from jgemma.api.model import Model
-        from jgemma.formats import factors, opening, orbax, peft, streaming
+        from jgemma.formats import factors, opening, orbax, streaming
 
         compile_cache.enable()
         if backend.gpu() and backend.triton_obstacle():
             say(f"Running on {backend.describe()}.")
         dtype = weight_type(dtype)
-        adapters = {}
-        if tuned is not None:
-            is_run = run.is_run(tuned)
-            adapters = run.read_adapters(tuned.folder) if is_run else peft.read(tuned, config)
+        adapters = {} if tuned is None else _adapters(tuned, config)
         stop_if_tokenizer_failed()
         checkpoint = opening.open_weights(base)
         if isinstance(checkpoint, orbax.Orbax) and (saved := checkpoint.adapters()):
@@ -86,13 +83,31 @@ def load(
             modified=last_modified(checkpoint),
             generation_json=json.dumps(generation),
         )
-        if tuned is not None and is_run:
+        if tuned is not None and run.is_run(tuned):
             run.check_base(tuned.folder, base.name, record.fingerprint)
         decoder = streaming.read_decoder(
             checkpoint, config, dtype, base.name, quantize, stop_if_tokenizer_failed
         )
         record = dataclasses.replace(record, arrays=opening.base_arrays(decoder))
         return Model(factors.attach(decoder, adapters), tokenizer.result(), record)
+
+
+def with_adapter(model: "Model", adapter: Name, token: str | None = None) -> "Model":
+    """A loaded model with this PEFT adapter or run in place of any that it had."""
+    from jgemma.api.model import Model
+    from jgemma.formats import factors
+
+    tuned = _find_adapter(adapter, token)
+    if run.is_run(tuned) and model.source is not None:
+        run.check_base(tuned.folder, model.source.name, model.source.fingerprint)
+    decoder = factors.attach(model.decoder, _adapters(tuned, model.config))
+    return Model(decoder, model.tokenizer, model.source)
+
+
+def _adapters(tuned: Location, config: Config) -> dict[str, Any]:
+    from jgemma.formats import peft
+
+    return run.read_adapters(tuned.folder) if run.is_run(tuned) else peft.read(tuned, config)
 
 
 def load_config(
@@ -139,14 +154,16 @@ def _find(
             )
         found.fetch([ADAPTER_CONFIG])
         return found if found.files & {hf.SINGLE, hf.INDEX} else _base_of(found), found
-    if adapter is None:
-        return found, None
+    return found, None if adapter is None else _find_adapter(adapter, token)
+
+
+def _find_adapter(adapter: Name, token: str | None) -> Location:
     tuned = locate(adapter, token=token)
     if not tuned.fetch([ADAPTER_CONFIG]) and not run.is_run(tuned):
         raise JGemmaError(
             f"{tuned.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter, nor is it a run."
         )
-    return found, tuned
+    return tuned
 
 
 def _base_of(adapter: Location) -> Location:

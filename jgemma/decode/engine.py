@@ -72,6 +72,19 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.queue or self._filling or self._running)
 
+    def warm_up(self) -> None:
+        """Compile every program now, so that no request waits for one."""
+        for size in self._pace.chunks:
+            self._state = self._run(steps.prefill, self._state, *chunk_of([], size))
+        self._state = self._run(steps.fork, self._state, *np.zeros(2, np.int32))
+        self._state = self._run(steps.start, self._state, *cursors_of({}, self.slots))
+        idle = np.zeros(self.slots, bool), np.int32(0)
+        self._state, _ = jax.block_until_ready(self._run(steps.advance, self._state, *idle))
+
+    def free(self) -> None:
+        """Give the cache's memory back. The engine cannot be used again."""
+        self._state, self.broken = None, True
+
     def submit(self, request: Request) -> Reply:
         """Queue a request. Its reply grows as the engine steps."""
         request.check_fits(self.length)

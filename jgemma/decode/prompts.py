@@ -58,7 +58,6 @@ def request_for(
         request = Request(array.astype(np.int32), settings)
     else:
         raise JGemmaError(f"{_FORMS}, not {array.dtype} values of shape {array.shape}.")
-    request.check_fits(config.context_length)
     return request
 
 
