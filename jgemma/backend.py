@@ -42,6 +42,10 @@ def gpu() -> Gpu | None:
     return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
 
 
+def on_tpu() -> bool:
+    return jax.default_backend() == "tpu"
+
+
 def has_fp8() -> bool:
     card = gpu()
     return card is not None and card.capability >= 89
@@ -64,22 +68,27 @@ def triton_obstacle() -> str | None:
     return None
 
 
-def choose(*args: Any, triton: Callable[..., Result] | None, xla: Callable[..., Result]) -> Result:
-    """Call `triton` when lowering for CUDA, and `xla` otherwise.
+def choose(
+    *args: Any,
+    triton: Callable[..., Result] | None,
+    xla: Callable[..., Result],
+    pallas: Callable[..., Result] | None = None,
+) -> Result:
+    """Call `triton` when lowering for CUDA, `pallas` for a TPU, and `xla` otherwise.
 
     Pass `triton=None` for shapes or types that the kernel does not take. `triton` is called only
     where Triton is installed, so it may import its kernel.
     """
-    if triton is None or triton_obstacle():
-        return xla(*args)
-    return jax.lax.platform_dependent(*args, cuda=triton, default=xla)
+    offered = {"cuda": None if triton_obstacle() else triton, "tpu": pallas}
+    kernels: dict[str, Any] = {platform: run for platform, run in offered.items() if run}
+    return jax.lax.platform_dependent(*args, default=xla, **kernels) if kernels else xla(*args)
 
 
 def describe() -> str:
     """The device and its kernels, in a line for the user."""
     device = jax.local_devices()[0]
     if device.platform != "gpu":
-        return f"{device.device_kind}, XLA kernels"
+        return f"{device.device_kind}, {'Pallas and ' * on_tpu()}XLA kernels"
     if obstacle := triton_obstacle():
         return f"{device.device_kind}, XLA kernels. The Triton kernels are faster, but {obstacle}"
     return f"{device.device_kind}, Triton kernels"

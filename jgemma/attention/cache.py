@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, Self
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jgemma import backend
+from jgemma.attention import trial
 from jgemma.attention.core import attend
-from jgemma.attention.spans import Spans
+from jgemma.attention.spans import Spans, causal_spans
 from jgemma.attention.xla import EMPTY
 from jgemma.config import LayerConfig
 from jgemma.ops.matmul import einsum
@@ -61,15 +64,15 @@ class KVCache:
         whole = functools.partial(read, block=self.capacity)
         xla = functools.partial(lax.platform_dependent, cpu=in_blocks, default=whole)
 
-        def kernel(q: Array, cache: KVCache, spans: Spans) -> Array:
-            from jgemma.triton.attention import decoding
-
-            return decoding.attend(
-                q, cache.keys, cache.values, spans.start, spans.end, scale, softcap
+        def on(module: str) -> Callable[..., Array]:
+            return lambda q, cache, spans: importlib.import_module(module).attend(
+                q, cache.keys, cache.values, *spans, scale, softcap
             )
 
-        triton = kernel if self._suits_kernel(q) else None
-        return backend.choose(q, cache, spans, triton=triton, xla=xla), cache
+        triton = on("jgemma.triton.attention.decoding") if self._suits_kernel(q) else None
+        proven = trial.trusted(_try_pallas, q.shape[-1], q.dtype, self.keys.dtype, softcap)
+        pallas = on("jgemma.pallas.decoding") if proven else None
+        return backend.choose(q, cache, spans, triton=triton, pallas=pallas, xla=xla), cache
 
     def _suits_kernel(self, q: Array) -> bool:
         _, queries, heads, size = q.shape
@@ -145,6 +148,17 @@ def _attend_in_place(
         reached = jnp.minimum(spans.end.max(), capacity)
         _, total, out = lax.fori_loop(0, (reached + block - 1) // block, add_block, carry)
     return (out / jnp.where(total == 0, 1, total)).astype(q.dtype).swapaxes(1, 2).reshape(q.shape)
+
+
+def _try_pallas(size: int, dtype: Any, cache_type: Any, softcap: float | None) -> Any:
+    """From Pallas and from XLA, for slots that are idle, short and wrapped."""
+    from jgemma.pallas import decoding
+
+    q, keys, values = trial.noise(dtype, (3, 1, 4, size), *[(3, 2, 1024, size)] * 2)
+    cache = KVCache(keys.astype(cache_type), values.astype(cache_type), 900)
+    start, end = spans = causal_spans(jnp.array([[-1], [70], [1500]]), window=900)
+    ours = decoding.attend(q, cache.keys, cache.values, start, end, size**-0.5, softcap)
+    return ours, _attend_in_place(q, cache, spans, scale=size**-0.5, softcap=softcap, block=1024)
 
 
 class PackedCache(NamedTuple):

@@ -15,8 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jgemma import backend
-from jgemma.attention import xla
-from jgemma.attention.spans import Spans
+from jgemma.attention import trial, xla
+from jgemma.attention.spans import Spans, segment_spans
 from jgemma.errors import JGemmaError
 
 
@@ -39,7 +39,8 @@ def attend(
 ) -> Any:
     """Softmax attention in which each query sees the keys of its span; an empty span gives zero.
 
-    On an NVIDIA GPU, bfloat16 heads of up to 256 run in Triton. Everything else runs in XLA.
+    On an NVIDIA GPU, bfloat16 heads of up to 256 run in Triton; on a TPU, Pallas runs. Everything
+    else runs in XLA.
 
     Args:
         scale: Multiplies `q . k`. The default is `D ** -0.5`.
@@ -102,8 +103,9 @@ _attend.defvjp(_attend_fwd, _attend_bwd)
 # Jitted so that layers of one shape are traced and lowered once.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _on_kernel(run: Callable[..., Any], options: _Options, q: Array, k: Array, *rest: Any) -> Any:
-    def triton(*arrays: Any) -> Any:
-        return run(importlib.import_module("jgemma.triton.attention"), options, *arrays)
+    def on(kernels: str) -> Callable[..., Any]:
+        module = f"jgemma.{kernels}.attention"
+        return lambda *arrays: run(importlib.import_module(module), options, *arrays)
 
     tiled = functools.partial(
         jax.lax.platform_dependent,
@@ -112,7 +114,23 @@ def _on_kernel(run: Callable[..., Any], options: _Options, q: Array, k: Array, *
     )
     ring_fits = not options.ring or k.shape[1] % 128 == 0
     fits = q.dtype == jnp.bfloat16 and q.shape[-1] <= 256 and ring_fits
-    return backend.choose(q, k, *rest, triton=triton if fits else None, xla=tiled)
+    shape = q.shape[-1], q.dtype, options.softcap
+    proven = not options.ring and q.dtype != jnp.float16 and trial.trusted(_try_pallas, *shape)
+    triton, pallas = on("triton") if fits else None, on("pallas") if proven else None
+    return backend.choose(q, k, *rest, triton=triton, pallas=pallas, xla=tiled)
+
+
+def _try_pallas(size: int, dtype: Any, softcap: float | None) -> Any:
+    """Outputs and gradients, from Pallas and from XLA, on packed rows with a window."""
+    q, d_out, k, v = trial.noise(dtype, *[(1, 1500, heads, size) for heads in (2, 2, 1, 1)])
+    spans = segment_spans((1 + jnp.arange(1500)[None] // 700) % 3, window=600)
+    inputs = _Options(size**-0.5, softcap, False), q, k, v, spans
+
+    def results(kernel: Any) -> Any:
+        out, lse = _forward(kernel, *inputs)
+        return out, _backward(kernel, *inputs, out, lse, d_out, jnp.zeros_like(lse))
+
+    return results(importlib.import_module("jgemma.pallas.attention")), results(xla.ON_ACCELERATOR)
 
 
 def _forward(

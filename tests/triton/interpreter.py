@@ -43,7 +43,7 @@ def interpreted(monkeypatch, pretend_card):
     blocks, call the fixture: `interpreted(80)`.
     """
     monkeypatch.setattr("jgemma.triton.launch._call", _interpreted_call)
-    monkeypatch.setattr(backend, "choose", lambda *args, triton, xla: (triton or xla)(*args))
+    monkeypatch.setattr(backend, "choose", lambda *args, triton, xla, **_: (triton or xla)(*args))
     pretend_card(90)
     return pretend_card
 

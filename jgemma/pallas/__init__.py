@@ -1,0 +1,1 @@
+"""Kernels for TPUs. They know arrays, not models."""

@@ -1,0 +1,113 @@
+"""The TPU kernels, in Pallas's interpreter and lowered for a TPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.experimental import pallas as pl
+
+from jgemma import backend, lora
+from jgemma.attention import attend, cache, causal_spans, core, segment_spans, trial
+from jgemma.data import Batch
+from jgemma.decode import steps
+from jgemma.decode.inputs import chunk_of, cursors_of
+from jgemma.pallas import tiles
+from jgemma.train import make_step, next_token_loss
+from tests import tiny
+from tests.ops import cases
+
+
+@pytest.fixture
+def on_a_tpu(monkeypatch):
+    monkeypatch.setattr(backend, "on_tpu", lambda: True)
+    trial._passes.cache_clear()
+    jax.clear_caches()
+    yield
+    trial._passes.cache_clear()
+    jax.clear_caches()
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "window", "softcap"),
+    [(1100, 1100, 64, 300, 3.0), (130, 130, 256, None, None), (70, 900, 512, 200, 50.0)],
+)
+def test_outputs_and_gradients(queries, keys, size, window, softcap, interpreted):
+    from jgemma.pallas import attention
+
+    shapes = [(2, queries, 4, size)] * 2 + [(2, keys, 2, size)] * 2 + [(2, 4, queries)]
+    q, d_out, k, v, d_lse = trial.noise(jnp.float32, *shapes)
+    segments = np.stack([np.arange(keys) // 333 + 1, np.arange(keys) < 100])
+    spans = jax.tree.map(lambda x: x[:, -queries:], segment_spans(segments, window=window))
+    inputs = core._Options(size**-0.5, softcap, False), q, k, v, spans
+
+    def results(kernel):
+        out, lse = core._forward(kernel, *inputs)
+        return out, lse, *core._backward(kernel, *inputs, out, lse, d_out, d_lse)
+
+    for ours, theirs in zip(results(attention), results(core.xla.ON_CPU), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=1e-5)
+
+
+def test_decoding_several_tokens_across_the_end_of_a_ring(interpreted):
+    from jgemma.pallas import decoding
+
+    q, keys, values = trial.noise(jnp.float32, (3, 5, 6, 64), *[(3, 2, 384, 64)] * 2)
+    spans = causal_spans(np.array([[-9], [0], [765]]) + np.arange(5), window=320)
+    held = cache.KVCache(keys, values, 320)
+    want = cache._attend_in_place(q, held, spans, scale=0.1, softcap=4.0, block=384)
+    np.testing.assert_allclose(decoding.attend(q, keys, values, *spans, 0.1, 4.0), want, atol=1e-5)
+
+
+def test_sound_kernels_pass_their_first_use_check(on_a_tpu, interpreted):
+    assert trial.trusted(core._try_pallas, 64, jnp.bfloat16, 50.0)
+    assert trial.trusted(cache._try_pallas, 64, jnp.bfloat16, jnp.bfloat16, None)
+
+
+@pytest.mark.parametrize("fault", ["wrong", "does not compile"])
+def test_a_faulty_kernel_is_reported_once_and_not_used(
+    fault, on_a_tpu, request, monkeypatch, capsys
+):
+    if fault == "wrong":
+        request.getfixturevalue("interpreted")
+        monkeypatch.setattr("jgemma.pallas.attention.seen", lambda *args: ~tiles.seen(*args))
+    x, spans = cases.draw(1, 9, 1, 64), causal_spans(np.arange(9)[None])
+    gradient = jax.jit(jax.grad(lambda x: attend(x, x, x, spans).sum()))
+    assert "tpu_custom_call" not in jax.export.export(gradient, platforms=["tpu"])(x).mlir_module()
+    assert capsys.readouterr().err.count("so XLA runs instead") == 1
+
+
+@pytest.mark.parametrize("size", [128, 256, 512])
+def test_blocks_fit_the_smallest_vector_memory(size):
+    block = tiles.block_for(size, 10**6)
+    assert tiles.vector_bytes(block, size, 4) <= tiles.VECTOR_MEMORY == 16 * 2**20
+    for length in range(1, 2000, 37):  # The padded length has to choose the same block.
+        chosen = tiles.block_for(size, length)
+        assert tiles.block_for(size, length + -length % chosen) == chosen
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_training_and_decoding_lower_for_a_tpu(family, on_a_tpu, monkeypatch):
+    monkeypatch.setattr(trial, "trusted", lambda *_: True)
+    decoder = tiny.decoder(family, "bfloat16")
+
+    def kernels(function, *args):
+        flat, tree = jax.tree.flatten(args)
+        run = jax.jit(lambda *flat: jax.tree.leaves(function(*tree.unflatten(flat))))
+        return jax.export.export(run, platforms=["tpu"])(*flat).mlir_module()
+
+    (trainable, frozen), optimizer = lora.split(lora.add(decoder)), optax.sgd(0.1)
+    step, batch = make_step(next_token_loss, optimizer), Batch(*np.ones((4, 2, 700), np.int32))
+    text = kernels(step.__wrapped__, trainable, optimizer.init(trainable), frozen, batch)
+    assert all(x in text for x in ("tpu_custom_call", "attention_dq", "attention_dkv"))
+    models = steps.Models(decoder)
+    state = steps.empty(models, cursors_of({}, 2)[0], length=1024)
+    assert "tpu_custom_call" in kernels(steps.advance, models, state, np.ones(2, bool), np.int32(1))
+    assert "tpu_custom_call" in kernels(steps.prefill, models, state, *chunk_of([], 128))
