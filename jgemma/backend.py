@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from jgemma import hosts
+
 Result = TypeVar("Result")
 
 # cuBLAS is as fast as the matmuls that XLA would generate, and needs no time to search for them.
@@ -99,8 +101,8 @@ def host_memory() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that a job may still take on the device."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+    """Bytes that a job may still take on each device. Every host must ask."""
+    stats = filter(None, (device.memory_stats() for device in jax.local_devices()))
     # A CPU reports nothing, and shares its memory with the weights and with other programs.
-    return host_memory() // 3
+    free = min((x["bytes_limit"] - x["bytes_in_use"] for x in stats), default=host_memory() // 3)
+    return min(hosts.everyones(free))

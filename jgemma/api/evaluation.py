@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import rich.progress
 
-from jgemma import backend
+from jgemma import backend, sharding
 from jgemma.api.examples import examples_for
 from jgemma.api.model import Model
 from jgemma.console import console
@@ -20,7 +20,10 @@ def evaluate(model: Model, data: Data, *, max_length: int | None = None) -> dict
     examples = examples_for(Model.required(model, "evaluate"), data, max_length)
     length = row_length(examples, examples.summary.max_length)
     rows = pack(examples, length=length, seed=None)
-    work = batches(rows, default_batch_size(length, len(rows)))
+    work = batches(
+        rows,
+        default_batch_size(length, len(rows), sharding.ways(model.decoder.mesh, *sharding.ROWS)),
+    )
     sums = []
     for index in rich.progress.track(
         range(len(work)),

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from threadpoolctl import threadpool_limits
 
+from jgemma import hosts
 from jgemma.api.model import Model
 from jgemma.console import say
 from jgemma.errors import JGemmaError
@@ -38,6 +39,15 @@ def export(
     source = Model.required(model, "export").source
     out = check_export(out, format, dtype, overwrite, source.paths if source else ())
     wanted = None if dtype is None else float_type(dtype)
+    model = hosts.whole(model)
+    with hosts.together():
+        if hosts.leads():
+            _write(model, out, format, wanted, overwrite)
+    return out
+
+
+def _write(model: Model, out: Path, format: str, wanted: np.dtype | None, overwrite: bool) -> None:
+    source = model.source
     try:
         # Rows are merged on several threads, against which the BLAS's own would spin.
         with staging.staged(out, overwrite) as folder, threadpool_limits(1, "blas"):
@@ -46,7 +56,6 @@ def export(
                 shutil.copyfile(path, folder / path.name)
     except OSError as error:
         raise JGemmaError(f"Cannot export to {out}: {error}. Nothing was changed.") from error
-    return out
 
 
 def check_export(

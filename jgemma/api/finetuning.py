@@ -9,11 +9,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jgemma import backend, lora
+from jgemma import hosts, lora, sharding
 from jgemma.api.examples import examples_for
-from jgemma.api.loading import check_quantize, weight_type
+from jgemma.api.loading import check_quantize, default_mesh, weight_type
 from jgemma.api.model import Model
 from jgemma.config import Config
 from jgemma.console import say
@@ -21,7 +23,7 @@ from jgemma.data import Data, Examples, length_limit
 from jgemma.errors import JGemmaError
 from jgemma.formats import run as stored
 from jgemma.formats.opening import has_weights_of
-from jgemma.modules import Decoder
+from jgemma.modules import Decoder, layout
 from jgemma.modules.quantize import quantized
 from jgemma.train.loop import train
 from jgemma.train.planner import Plan, plans
@@ -34,12 +36,11 @@ DEFAULT_RANK = 16
 
 
 def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **settings: Any) -> Model:
-    """Train LoRA adapters on `data`, and return the model with them. `model` is left as it was.
+    """Train LoRA adapters on `data`, or every weight if `full`, and return the tuned model.
 
-    `out` is the run folder. If it already holds this run, training goes on from its last
-    checkpoint. A model that has adapters goes on training those. The settings are `rank`, `alpha`,
-    `targets`, `epochs`, `steps`, `batch_size`, `max_length`, `packing`, `learning_rate`, `warmup`,
-    `weight_decay`, `max_grad_norm`, `save_every`, `keep`, `seed` and `memory_limit`.
+    `model` is left as it was, and one that has adapters goes on training those. `out` is the run
+    folder. If it already holds this run, training goes on from its last checkpoint.
+    docs/finetuning.md lists the settings.
     """
     chosen = Settings.checked(**settings)
     decoder = with_adapters(Model.required(model, "finetune").decoder, chosen)
@@ -51,7 +52,9 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
         # Some templates print the date, which must not change when a run goes on after midnight.
         date = run.manifest["data"]["date"] if run.manifest else datetime.date.today().isoformat()
         examples = examples_for(model, data, chosen.max_length, datetime.date.fromisoformat(date))
-        schedule, batches = lay_out(examples, chosen)
+        if run.manifest and not chosen.batch_size:  # The default depends on the devices.
+            chosen = dataclasses.replace(chosen, batch_size=run.manifest["schedule"]["batch_size"])
+        schedule, batches = lay_out(examples, chosen, sharding.ways(decoder.mesh, *sharding.ROWS))
         manifest = _manifest(model, chosen, schedule, examples, date, tuner)
         run.check_continues(manifest)
         if run.last_step:
@@ -61,7 +64,7 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
         else:
             if run.last_step:
                 say(f"Going on from step {run.last_step}.")
-            say(f"Compiling for {backend.describe()}.")
+            say(f"Compiling for {Model(decoder).kernels}.")
             start = time.perf_counter()
             fitted = tuner.fit(schedule.batch_size, schedule.length)
             say(f"{fitted} Compiled in {time.perf_counter() - start:.0f} s.")
@@ -72,7 +75,12 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
 
 
 def plan(
-    config: Config, *, dtype: DTypeLike | None = None, quantize: str | None = None, **settings: Any
+    config: Config,
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    mesh: sharding.MeshLike | None = None,
+    **settings: Any,
 ) -> Plan:
     """How `finetune` would run full rows on a model of this config, with no weights or data.
 
@@ -80,20 +88,33 @@ def plan(
     """
     chosen = Settings.checked(**settings)
     check_quantize(quantize)
-    decoder = with_adapters(quantized(Decoder(config, weight_type(dtype)), quantize), chosen)
+    devices = sharding.make_mesh(mesh or default_mesh(config, weight_type(dtype)))
+    decoder = layout.shard(quantized(Decoder(config, weight_type(dtype)), quantize), devices)
+    decoder = with_adapters(decoder, chosen)
     length = length_limit(chosen.max_length, config.context_length)
-    batch_size = chosen.batch_size or default_batch_size(length)
+    batch_size = chosen.batch_size or default_batch_size(
+        length, devices=sharding.ways(devices, *sharding.ROWS)
+    )
     return plans(decoder, batch_size, length, chosen.memory_limit or memory_limit(chosen))[0]
 
 
 def with_adapters(decoder: Decoder, settings: Settings) -> Decoder:
+    if settings.full:
+        if lora.split(decoder, nnx.LoRAParam)[0]:
+            decoder = lora.fold(decoder)
+        decoder = lora.unfreeze(decoder)
+        if sharding.ways(mesh := decoder.mesh, "data") == 1:
+            return decoder
+        # Copies of the optimiser's state would fill every device.
+        shape = 1, -1, *mesh.devices.shape[2:]
+        return layout.shard(decoder, Mesh(mesh.devices.reshape(shape), sharding.AXES))
     if not lora.split(decoder)[0]:
         rank = settings.rank or DEFAULT_RANK
         return lora.add(decoder, rank, settings.alpha, settings.targets, settings.seed)
-    if given := [name for name in ("rank", "alpha", "targets") if getattr(settings, name)]:
+    if given := settings.adapter_choices:
         raise JGemmaError(
-            f"This model already has adapters, which fix {given[0]}. Leave it out to go on "
-            "training them, or export the model as hf and tune that for new ones."
+            f"This model is being trained in a way that fixes {given[0]}. Leave it out to go on, "
+            "or export the model as hf and tune that for new adapters."
         )
     return decoder
 
@@ -116,6 +137,7 @@ def _manifest(
         "schedule": dataclasses.asdict(schedule),
         "data": {"fingerprint": data.fingerprint, "date": date},
         "adapters": tuner.layout,
+        "weights": tuner.unfrozen,
     }
 
 
@@ -123,5 +145,5 @@ def _keep_adapter_files(model: Model, folder: Path) -> None:
     """A tokenizer that came with a loaded adapter is not in the base, so the run keeps it."""
     source = model.source
     for path in source.companions if source else ():
-        if source and path.parent == source.adapter != folder:
+        if source and hosts.leads() and path.parent == source.adapter != folder:
             shutil.copyfile(path, folder / path.name)

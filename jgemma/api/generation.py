@@ -2,11 +2,14 @@
 
 import dataclasses
 import itertools
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from rich.progress import MofNCompleteColumn, Progress
 
+from jgemma import hosts
 from jgemma.api.model import Model
 from jgemma.console import console
 from jgemma.decode import Completion, Engine, Models, Reply, Request, Settings
@@ -130,6 +133,8 @@ def settings_for(model: Model, **given: Any) -> Settings:
         known = ", ".join(sorted([*names, "stop"]))
         raise JGemmaError(f"{min(unknown)} is not a setting of one reply. Those are: {known}.")
     config = {} if model.source is None else model.source.generation
+    if given.get("seed") is None and jax.process_count() > 1:  # Every host must draw alike.
+        given["seed"] = hosts.everyones(secrets.randbits(63))[0]
     stop_ids = () if model.tokenizer is None else model.tokenizer.stop_ids
     return Settings.resolve(config, stop_ids, **given)
 

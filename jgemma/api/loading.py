@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jgemma import text
 from jgemma.config import Config
-from jgemma.console import say
+from jgemma.console import console, say
 from jgemma.errors import JGemmaError
 from jgemma.formats import description, hf, run
 from jgemma.formats.checkpoint import float_type
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jax.typing import DTypeLike
 
     from jgemma.api.model import Model
+    from jgemma.sharding import MeshLike
 
 Name = str | os.PathLike[str]
 
@@ -31,6 +32,7 @@ def load(
     dtype: "DTypeLike | None" = None,
     quantize: str | None = None,
     adapter: Name | None = None,
+    mesh: "MeshLike | None" = None,
     max_length: int | None = None,
     revision: str | None = None,
     token: str | None = None,
@@ -39,7 +41,8 @@ def load(
 
     `dtype` defaults to bfloat16 on an accelerator and float32 on a CPU. `quantize` is "nf4",
     "int8" or "fp8"; a run defaults to what it was trained with. `adapter` is a PEFT folder, hub id
-    or run. `max_length` lowers the context. `revision` and `token` are for the Hub.
+    or run. `mesh` is such as "fsdp=4,tensor=2"; the default uses every device. `max_length` lowers
+    the context. `revision` and `token` are for the Hub.
     """
     check_quantize(quantize)
     base, tuned = _find(source, adapter, revision, token)
@@ -56,14 +59,17 @@ def load(
             if tokenizer.done():
                 tokenizer.result()
 
-        from jgemma import backend, compile_cache
+        from jgemma import backend, compile_cache, hosts, sharding
         from jgemma.api.model import Model
         from jgemma.formats import factors, opening, orbax, streaming
 
         compile_cache.enable()
+        if not hosts.leads():
+            console.quiet = True
         if backend.gpu() and backend.triton_obstacle():
             say(f"Running on {backend.describe()}.")
         dtype = weight_type(dtype)
+        devices = sharding.make_mesh(mesh or default_mesh(config, dtype))
         adapters = {} if tuned is None else _adapters(tuned, config)
         stop_if_tokenizer_failed()
         checkpoint = opening.open_weights(base)
@@ -86,9 +92,11 @@ def load(
         if tuned is not None and run.is_run(tuned):
             run.check_base(tuned.folder, base.name, record.fingerprint)
         decoder = streaming.read_decoder(
-            checkpoint, config, dtype, base.name, quantize, stop_if_tokenizer_failed
+            checkpoint, config, dtype, base.name, quantize, devices, stop_if_tokenizer_failed
         )
         record = dataclasses.replace(record, arrays=opening.base_arrays(decoder))
+        if tuned is not None and run.is_run(tuned):
+            decoder = run.with_trained_weights(tuned.folder, decoder)
         return Model(factors.attach(decoder, adapters), tokenizer.result(), record)
 
 
@@ -98,6 +106,8 @@ def with_adapter(model: "Model", adapter: Name, token: str | None = None) -> "Mo
     from jgemma.formats import factors
 
     tuned = _find_adapter(adapter, token)
+    if run.is_run(tuned) and run.read_manifest(tuned.folder)["weights"]:
+        raise JGemmaError(f"{tuned.name} trained base weights too, so it cannot share a base.")
     if run.is_run(tuned) and model.source is not None:
         run.check_base(tuned.folder, model.source.name, model.source.fingerprint)
     decoder = factors.attach(model.decoder, _adapters(tuned, model.config))
@@ -199,6 +209,20 @@ def _limited(config: Config, max_length: int | None) -> Config:
             "tokens. Ask for that many or fewer."
         )
     return dataclasses.replace(config, context_length=max_length)
+
+
+def default_mesh(config: Config, dtype: str) -> str:
+    """A whole copy on each device while that leaves most of it free, and otherwise FSDP."""
+    import jax
+
+    from jgemma import backend
+    from jgemma.modules import Decoder
+
+    if jax.device_count() == 1:
+        return "data=1"
+    weights = jax.tree.leaves(Decoder(config, dtype))
+    size = sum(x.size * x.dtype.itemsize for x in weights)
+    return "data=-1" if 3 * size < backend.free_memory() else "fsdp=-1"
 
 
 def check_quantize(kind: str | None) -> None:

@@ -7,7 +7,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jgemma import backend, lora
+from jgemma import backend, lora, sharding
 from jgemma.config import Config
 from jgemma.errors import JGemmaError
 from jgemma.formats.source import Source
@@ -39,7 +39,8 @@ class Model(nnx.Module):
     @property
     def kernels(self) -> str:
         """Which kernels this machine runs, and on a GPU that runs the slower ones, why."""
-        return backend.describe()
+        mesh = self.decoder.mesh
+        return backend.describe() + ("" if mesh is None else f", on {sharding.describe(mesh)}")
 
     def __call__(self, tokens: ArrayLike) -> Float[Array, "B T V"]:
         """Float32 logits for ids `[batch, length]`."""
@@ -72,7 +73,7 @@ class Model(nnx.Module):
             )
 
     def __repr__(self) -> str:
-        adapters, frozen = lora.split(self.decoder)
+        adapters, frozen = lora.split(self.decoder, nnx.LoRAParam)
         tuned, base = (
             sum(x.size for x in jax.tree.leaves(tree, lambda x: isinstance(x, Quantized)))
             for tree in (adapters, frozen)

@@ -23,6 +23,7 @@ def command(
     max_length: options.Context = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    mesh: options.Mesh = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,

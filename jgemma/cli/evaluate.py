@@ -11,6 +11,8 @@ def command(
     json: options.Json = False,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    mesh: options.Mesh = None,
+    hosts: options.Hosts = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,

@@ -16,6 +16,8 @@ def command(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT and its files.")] = False,
     json: options.Json = False,
     quantize: options.Quantize = None,
+    mesh: options.Mesh = None,
+    hosts: options.Hosts = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,

@@ -18,12 +18,13 @@ def command(
     rank: Annotated[int | None, Option(help="LoRA rank. Default 16.")] = None,
     alpha: Annotated[float | None, Option(help="LoRA alpha. The default is the rank.")] = None,
     targets: Annotated[str | None, Option(help="Such as q_proj,v_proj. Default all.")] = None,
+    full: Annotated[bool, Option("--full", help="Train every weight, not adapters.")] = False,
     epochs: Annotated[float | None, Option(help="Passes over the data. Default 1.")] = None,
     steps: Annotated[int | None, Option(help="Updates, in place of --epochs.")] = None,
     batch_size: Annotated[int | None, Option(help="Rows, once packed, in an update.")] = None,
     max_length: options.RowLength = None,
     packing: Annotated[bool, Option(help="Fill each row with several examples.")] = True,
-    learning_rate: Annotated[float | None, Option(help="At its peak. Default 2e-4.")] = None,
+    learning_rate: Annotated[float | None, Option(help="Default 2e-4; 2e-5 if --full.")] = None,
     warmup: Annotated[float | None, Option(help="Steps, or a share. Default 0.05.")] = None,
     weight_decay: Annotated[float | None, Option(help="Default 0.")] = None,
     max_grad_norm: Annotated[float | None, Option(help="Default 1; 0 never clips.")] = None,
@@ -35,11 +36,13 @@ def command(
     json: options.Json = False,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    mesh: options.Mesh = None,
+    hosts: options.Hosts = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,
 ) -> None:
-    """Train LoRA adapters on your data."""
+    """Train LoRA adapters, or every weight, on your data."""
     arguments = locals()
     from jgemma.data import check
     from jgemma.formats.run import last_metrics
@@ -55,7 +58,7 @@ def command(
 
         config = load_config(model, revision=revision, token=token)
         quantize = quantize or stored_quantization(model, revision=revision, token=token)
-        chosen = plan(config, dtype=dtype, quantize=quantize, **settings)
+        chosen = plan(config, dtype=dtype, quantize=quantize, mesh=mesh, **settings)
         return options.print_json(dataclasses.asdict(chosen)) if json else print(chosen)
     if data is None or out is None:
         raise jgemma.JGemmaError("finetune needs DATA and --out RUN, unless it is a --dry-run.")

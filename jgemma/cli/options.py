@@ -1,7 +1,10 @@
 """Arguments that several verbs share, and how their results are printed."""
 
 import json
+import os
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -17,6 +20,8 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Dtype = Annotated[str | None, Option(help="bfloat16 or float32. The default suits the device.")]
 Quantize = Annotated[str | None, Option(help="Hold the projections in nf4, int8 or fp8.")]
+Mesh = Annotated[str | None, Option(help="Such as fsdp=4,tensor=2. Default all devices.")]
+Hosts = Annotated[str | None, Option(help="On a pod, auto; or ADDRESS:PORT,COUNT,INDEX.")]
 AdapterName = Annotated[str | None, Option(help="A PEFT adapter or run folder to apply.")]
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
 Token = Annotated[str | None, Option(help="A hub access token. The default is the saved login.")]
@@ -38,7 +43,7 @@ DraftTokens = Annotated[int | None, Option(help="How many to guess at a time. De
 KvCache = Annotated[str | None, Option(help="fp8 rounds the cached keys and values to 8 bits.")]
 System = Annotated[str | None, Option(help="A system message.")]
 
-_LOADING = ("dtype", "quantize", "adapter", "revision", "token")
+_LOADING = ("dtype", "quantize", "mesh", "adapter", "revision", "token")
 _SAMPLING = (
     "max_new_tokens",
     "temperature",
@@ -53,6 +58,14 @@ _SAMPLING = (
 
 def load(arguments: dict[str, Any], **others: Any) -> "jgemma.Model":
     """The model that a command's arguments name."""
+    if arguments.get("hosts"):
+        from jgemma import hosts
+
+        hosts.join(arguments["hosts"])
+        if not hosts.leads():
+            sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
+    if "draft" in arguments:  # A verb that only generates.
+        others["mesh"] = arguments["mesh"] or "tensor=-1"
     return jgemma.load(arguments["model"], **_pick(arguments, _LOADING) | others)
 
 

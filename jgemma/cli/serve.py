@@ -29,6 +29,7 @@ def command(
     kv_cache: options.KvCache = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    mesh: options.Mesh = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,

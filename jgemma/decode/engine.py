@@ -8,7 +8,7 @@ import numpy as np
 
 from jgemma.decode import sizes, steps
 from jgemma.decode.inputs import Piece, chunk_of, cursors_of
-from jgemma.decode.programs import Programs
+from jgemma.decode.programs import Programs, for_decoding
 from jgemma.decode.reply import Reply
 from jgemma.decode.request import Request, check_number
 from jgemma.decode.sampling import Choice
@@ -47,7 +47,7 @@ class Engine:
         slots: int | None = None,
         requests: int | None = None,
     ):
-        models = models if isinstance(models, steps.Models) else steps.Models(models)
+        models = for_decoding(models if isinstance(models, steps.Models) else steps.Models(models))
         decoder, self._guesses = models.target, models.guesses
         self.length = sizes.length_for(decoder, length or decoder.config.context_length)
         if slots is None:

@@ -1,15 +1,33 @@
 """The steps, compiled for one decoder."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from jgemma import backend
+from jgemma import backend, lora, sharding
 from jgemma.console import console, say
 from jgemma.decode import steps
+from jgemma.modules import Decoder, layout
+
+
+def for_decoding(models: steps.Models) -> steps.Models:
+    """Weights in the type that they are used in, and split so that no step has to gather them."""
+    mesh = models.target.mesh
+    if sharding.ways(mesh, "fsdp", "sequence") > 1:
+        mesh = Mesh(mesh.devices.reshape(1, 1, 1, -1), sharding.AXES)
+
+    def ready(decoder: Decoder) -> Decoder:
+        if decoder.mesh != mesh:
+            decoder = layout.shard(decoder, mesh)
+        return lora.freeze(decoder) if decoder.has_unfrozen else decoder
+
+    draft = models.draft and ready(models.draft)
+    return dataclasses.replace(models, target=ready(models.target), draft=draft)
 
 
 class Programs:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jgemma import lora
+from jgemma import lora, sharding
 from jgemma.attention.cache import KVCache, PackedCache
 from jgemma.config import LayerConfig
 from jgemma.decode import drafting
@@ -87,12 +87,18 @@ class Chunk(NamedTuple):
 
 def empty(models: Models, cursors: Cursors, *, length: int) -> State:
     decoder, slots = models.target, len(cursors.token)
-    return State(
-        tuple(KVCache.empty(layer, slots, length, dtype) for layer, dtype in models.layers()),
-        jnp.zeros((slots, length), jnp.int32),
-        jnp.zeros((slots, decoder.config.hidden_size), decoder.dtype),
-        cursors,
-    )
+    caches = [KVCache.empty(layer, slots, length, dtype) for layer, dtype in models.layers()]
+    history = jnp.zeros((slots, length), jnp.int32)
+    inputs = jnp.zeros((slots, decoder.config.hidden_size), decoder.dtype)
+    return _pinned(models, State(tuple(caches), history, inputs, cursors))
+
+
+def _pinned(models: Models, state: State) -> State:
+    """Every step leaves the state laid out alike, so that none is compiled twice."""
+    mesh = models.target.mesh
+    specs = [spec for x in (models.target, models.draft) if x for spec in x.cache_specs]
+    caches = (sharding.pin(x, mesh, spec) for x, spec in zip(state.caches, specs, strict=True))
+    return sharding.pin(state._replace(caches=()), mesh)._replace(caches=tuple(caches))
 
 
 def prefill(
@@ -107,7 +113,7 @@ def prefill(
         x = drafting.embed(models.draft, chunk.tokens)
         filled += models.draft.extend(x[:, None], place, chunk.lengths, views[depth:])[1]
     history = _record(state.history, chunk.slots, chunk.positions, chunk.tokens)
-    return state._replace(caches=tuple(view.cache for view in filled), history=history)
+    return _pinned(models, state._replace(caches=tuple(x.cache for x in filled), history=history))
 
 
 def fork(models: Models, state: State, source: Int[Array, ""], target: Int[Array, ""]) -> State:
@@ -116,7 +122,7 @@ def fork(models: Models, state: State, source: Int[Array, ""], target: Int[Array
         lambda x: lax.dynamic_update_index_in_dim(x, x[source], target, 0),
         (state.caches, state.history),
     )
-    return state._replace(caches=caches, history=history)
+    return _pinned(models, state._replace(caches=caches, history=history))
 
 
 def start(
@@ -129,7 +135,7 @@ def start(
         (_embed(models.target, cursors.token, embeddings), cursors),
         (state.inputs, state.cursors),
     )
-    return state._replace(inputs=inputs, cursors=cursors)
+    return _pinned(models, state._replace(inputs=inputs, cursors=cursors))
 
 
 def advance(
@@ -151,7 +157,8 @@ def advance(
     cursors = state.cursors._replace(remaining=state.cursors.remaining * wanted)
     nothing = Choice.bare(jnp.full((MOST_STEPS, len(wanted)), -1, jnp.int32))
     carry = jnp.zeros(len(wanted), jnp.int32), state._replace(cursors=cursors), nothing
-    return lax.while_loop(lambda carry: allowed(carry[0], carry[1]).any(), one_pass, carry)[1:]
+    _, state, made = lax.while_loop(lambda x: allowed(x[0], x[1]).any(), one_pass, carry)
+    return _pinned(models, state), sharding.pin(made, models.target.mesh)
 
 
 def _pass(models: Models, state: State, allowed: Array) -> tuple[State, Choice, Array]:

@@ -1,11 +1,13 @@
 """Opening a model's weights in whichever format they are, and opening them again to export."""
 
+import itertools
 import weakref
 from typing import Any
 
 import jax
+from flax import nnx
 
-from jgemma import lora
+from jgemma import hosts, lora
 from jgemma.config import Config
 from jgemma.errors import JGemmaError
 from jgemma.formats import bitsandbytes, hf, orbax
@@ -37,14 +39,20 @@ def reopen(source: Source) -> tuple[StoredCheckpoint, Config]:
 
 
 def base_arrays(decoder: Decoder) -> tuple[weakref.ref[Any], ...]:
-    return tuple(map(weakref.ref, jax.tree.leaves(lora.split(decoder)[1])))
+    return tuple(map(weakref.ref, jax.tree.leaves(lora.split(decoder, nnx.LoRAParam)[1])))
 
 
 def has_weights_of(source: Source, decoder: Decoder) -> bool:
-    """Whether a decoder's base weights are still those that were loaded."""
-    if [id(ref()) for ref in source.arrays] == [id(ref()) for ref in base_arrays(decoder)]:
+    """Whether a decoder's base weights are still those that were loaded, or are to be trained."""
+    variables = lora.base_weights(decoder).values()
+    unfrozen = [lora.UNFROZEN((), x) for x in variables for _ in jax.tree.leaves(x)]
+    pairs = itertools.zip_longest(source.arrays, base_arrays(decoder), unfrozen)
+    if all(free or (then and now and then() is now()) for then, now, free in pairs):
         return True
-    return not Current(decoder, reopen(source)[0]).changed
+    decoder = hosts.whole(decoder)
+    return not any(
+        hosts.everyones(hosts.leads() and bool(Current(decoder, reopen(source)[0]).changed))
+    )
 
 
 def changed(source: Source, how: str) -> JGemmaError:

@@ -1,6 +1,7 @@
 """A run folder: `run.json`, `metrics.jsonl`, `loss.svg` and `checkpoints/STEP/`.
 
-A checkpoint holds `adapters`, stacked as `run.json` lists them, and `optimizer`.
+A checkpoint holds `adapters`, stacked as `run.json` lists them; `weights`, the base weights that
+were trained, by their paths in the decoder; and `optimizer`. An empty part is left out.
 """
 
 import contextlib
@@ -9,12 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jgemma.errors import JGemmaError
 from jgemma.formats.location import ADAPTER_CONFIG, CONFIG, RUN_MANIFEST, Location
 from jgemma.text.files import read_json
 
 if TYPE_CHECKING:
     from jgemma.formats.factors import Factors
+    from jgemma.modules import Decoder
 
 MANIFEST = RUN_MANIFEST
 METRICS = "metrics.jsonl"
@@ -67,27 +71,55 @@ def last_metrics(folder: Path) -> dict[str, float]:
     return json.loads((folder / METRICS).read_bytes().splitlines()[-1])
 
 
-def read_checkpoint(folder: Path, part: str) -> Any:
-    """One part of the newest checkpoint, in host memory."""
+def read_checkpoint(folder: Path, part: str, like: Any) -> Any:
+    """One part of the newest checkpoint, with the shapes, types and shardings of `like`."""
     from orbax.checkpoint import v1 as ocp  # Slow to import.
 
     if not (step := last_step(folder)):
         raise JGemmaError(f"The run in {folder} has no checkpoint yet. Run its command again.")
     path = folder.resolve() / CHECKPOINTS / str(step)
     with _reading(path):
-        return ocp.load_checkpointables(path, {part: None})[part]
+        return ocp.load_checkpointables(path, {part: like})[part]
 
 
 def read_adapters(folder: Path) -> dict[str, "Factors"]:
     from jgemma.formats.factors import Factors
 
-    layout, stacks = read_manifest(folder)["adapters"], read_checkpoint(folder, "adapters")
+    layout = read_manifest(folder)["adapters"]
+    on_host = {key: _empty_stacks(key, len(members)) for key, members in layout.items()}
+    stacks = read_checkpoint(folder, "adapters", on_host) if layout else {}
     with _reading(folder):
         return {
             name: Factors(stacks[key]["a"][index], stacks[key]["b"][index], alpha)
             for key, members in layout.items()
             for index, (name, alpha) in enumerate(members.items())
         }
+
+
+def _empty_stacks(key: str, count: int) -> dict[str, np.ndarray]:
+    """A stack's key ends in its outputs, rank and inputs."""
+    outputs, rank, inputs = map(int, key.rpartition("_")[2].split("x"))
+    shapes = {"a": (count, rank, inputs), "b": (count, outputs, rank)}
+    return {half: np.empty(shape, np.float32) for half, shape in shapes.items()}
+
+
+def with_trained_weights(folder: Path, decoder: "Decoder") -> "Decoder":
+    import jax
+
+    from jgemma import lora
+    from jgemma.modules import layout
+
+    if not (trained := read_manifest(folder)["weights"]):
+        return decoder
+    decoder = lora.unfreeze(decoder, set(trained).__contains__)
+    variables = {name: x for name, x in lora.base_weights(decoder).items() if name in trained}
+    like = {
+        name: jax.ShapeDtypeStruct(x.shape, "float32", sharding=layout.shardings(x, decoder.mesh))
+        for name, x in variables.items()
+    }
+    for name, value in read_checkpoint(folder, "weights", like).items():
+        variables[name].set_value(value)
+    return decoder
 
 
 @contextlib.contextmanager

@@ -9,13 +9,16 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jgemma import sharding
 from jgemma.config import Config
 from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import names
 from jgemma.formats.bitsandbytes import FourBit
 from jgemma.formats.checkpoint import FLOATS, READERS, Checkpoint, Tensor, chunks, same, some
-from jgemma.modules import Decoder
+from jgemma.modules import Decoder, layout
+from jgemma.modules.quantize import quantized
+from jgemma.modules.weight import spec_of
 from jgemma.ops.quantized import NF4_BLOCK, Quantized, quantize
 
 _ALIGNMENT = 64  # XLA on a CPU adopts memory that is aligned to this, and copies any other.
@@ -27,6 +30,7 @@ def read_decoder(
     dtype: DTypeLike,
     label: str,
     kind: str | None = None,
+    mesh: Any = None,
     poll: Callable[[], None] = lambda: None,
 ) -> Decoder:
     """Check every tensor's name, shape and type, then read them.
@@ -39,7 +43,9 @@ def read_decoder(
         say(f"{label} ties its head to its embedding but stores a different one, which is used.")
         config = dataclasses.replace(config, tied_head=False)
         naming = names.Naming.of(checkpoint.tensors, tied=False)
-    decoder = Decoder(config, dtype)
+    # Laid out as it will be held: where a weight can be split depends on its quantisation.
+    held = kind or ("nf4" if isinstance(checkpoint, FourBit) else None)
+    decoder = layout.laid_out(quantized(Decoder(config, dtype), held), mesh)
     weights = list(names.weights(decoder))
     parts = [part for weight in weights for part in weight.parts]
     shapes = {name: part.shape for part in parts for name in naming.copies(part.name)}
@@ -48,12 +54,14 @@ def read_decoder(
         in_flight = None
         for weight in weights:
             poll()
-            values = _read(weight, checkpoint, naming, readers, kind)
+            values = _read(weight, checkpoint, naming, readers, kind, mesh)
             # One weight is read while the one before is sent, and no more wait in host memory.
             jax.block_until_ready(in_flight)
-            in_flight = jax.device_put(values)
+            in_flight = _send(values, weight, mesh)
             if kind and weight.is_projection and not isinstance(values, Quantized):
                 in_flight = quantize(in_flight, kind, decoder.dtype)
+                if mesh is not None:
+                    in_flight = jax.device_put(in_flight, layout.shardings(weight.variable, mesh))
             weight.variable.set_value(in_flight)
     jax.block_until_ready(in_flight)
     return decoder
@@ -98,13 +106,19 @@ def _read(
     naming: names.Naming,
     readers: Executor,
     kind: str | None,
+    mesh: Any,
 ) -> np.ndarray | Quantized:
     wanted = weight.variable.get_value()
     *rows, inputs = wanted.shape
     parts = [dataclasses.replace(part, name=naming(part.name)) for part in weight.parts]
 
     def assemble(read: Any, width: int, dtype: DTypeLike) -> Any:
-        return _assemble(parts, read, Tensor((*rows, width), np.dtype(dtype)), readers)
+        return _assemble(parts, read, Tensor((*rows, width), np.dtype(dtype)), needed, readers)
+
+    needed = np.full((*rows, 1 if rows else inputs), mesh is None)
+    if where := sharding.on(mesh, spec_of(weight.variable)):
+        for index in where.addressable_devices_indices_map(wanted.shape).values():
+            needed[index[:-1]] = True  # type: ignore[index]
 
     if (
         isinstance(checkpoint, FourBit)
@@ -121,10 +135,24 @@ def _read(
     )
 
 
+def _send(values: Any, weight: names.Weight, mesh: Any) -> Any:
+    if mesh is None:
+        return jax.device_put(values)
+    return jax.tree.map(
+        lambda x, where: jax.make_array_from_callback(x.shape, where, x.__getitem__),
+        values,
+        layout.shardings(weight.variable, mesh, values),
+    )
+
+
 def _assemble(
-    parts: list[names.Part], read: Callable[..., np.ndarray], wanted: Tensor, readers: Executor
+    parts: list[names.Part],
+    read: Callable[..., np.ndarray],
+    wanted: Tensor,
+    needed: np.ndarray,
+    readers: Executor,
 ) -> np.ndarray:
-    """A weight in host memory, fused and cast as its rows are read."""
+    """A weight in host memory, fused and cast. Rows that are not `needed` here are skipped."""
     memory = np.empty(wanted.nbytes + _ALIGNMENT, np.uint8)
     values = memory[-memory.ctypes.data % _ALIGNMENT :][: wanted.nbytes].view(wanted.dtype)
 
@@ -135,6 +163,7 @@ def _assemble(
         readers.submit(fill, part.name, rows, piece)
         for part in parts
         for rows, piece in part.pieces(values.reshape(wanted.shape))
+        if len(part.shape) == 1 or part.grouped(needed).ravel()[rows].any()
     ]
     for pending in reads:
         pending.result()

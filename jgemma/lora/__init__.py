@@ -5,18 +5,22 @@ Each function takes a `Model` or any module inside one, and leaves it as it was.
 
 from jgemma.lora.adapters import add, attach, fold, projections
 from jgemma.lora.bank import bank, select
-from jgemma.lora.partition import Frozen, merge, split
+from jgemma.lora.partition import UNFROZEN, Frozen, base_weights, freeze, merge, split, unfreeze
 from jgemma.lora.stacked import Stacked
 
 __all__ = [
+    "UNFROZEN",
     "Frozen",
     "Stacked",
     "add",
     "attach",
     "bank",
+    "base_weights",
     "fold",
+    "freeze",
     "merge",
     "projections",
     "select",
     "split",
+    "unfreeze",
 ]

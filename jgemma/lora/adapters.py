@@ -87,7 +87,7 @@ def fold(model: Module) -> Module:
     """
     model = jax.tree.map(lambda array: array, model)
     for _, linear, _ in list(projections(model)):
-        if (update := linear.update()) is not None:
+        if (update := linear.update(linear.shape)) is not None:
             weight = dense(linear.weight.get_value())
             down, up = update.joined()
             change = einsum("...r,ri->...i", up, down)

@@ -6,6 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jgemma import sharding
 from jgemma.attention import Spans, attend
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.linear import Linear
@@ -45,6 +46,7 @@ class Attention(nnx.Module):
         gains = (self.q_norm.gain, self.k_norm.gain) if self.q_norm and self.k_norm else None
         q, k, v = split_heads(self.qkv(x), placement.rotation, gains, self.norm_style)
         if cache is None:
+            k, v = sharding.all_tokens(k), sharding.all_tokens(v)
             mixed = attend(q, k, v, placement.spans, scale=self.scale, softcap=self.softcap)
         else:
             mixed, cache = cache.attend(

@@ -8,7 +8,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jgemma.modules.weight import weight
+from jgemma import sharding
+from jgemma.modules.weight import use, weight
 from jgemma.ops.linear import LowRank, Projection, project
 
 
@@ -65,19 +66,30 @@ class Linear(nnx.Module):
         *groups, _, width, inputs = self.shape
         return math.prod(groups) * dict(self.parts)[part] * width, inputs
 
-    def projection(self) -> Projection:
-        bias = None if self.bias is None else self.bias.get_value()
-        return Projection(self.weight.get_value(), bias, self.update())
+    def projection(self, x: Array) -> Projection:
+        """What this device applies to `x`. Its results then go through `summed`."""
+        weight, bias = use(self.weight, x.dtype, x), None
+        if self.bias is not None:
+            bias = use(self.bias, x.dtype, x)
+            bias *= sharding.index("tensor") == 0 if self._splits_inputs else 1
+        return Projection(weight, bias, self.update(weight.shape))
 
-    def update(self) -> LowRank | None:
-        """The parts' adapters, padded with zeros to one rank."""
+    def summed(self, y: Array) -> Array:
+        return sharding.total(y, "tensor") if self._splits_inputs else y
+
+    @property
+    def _splits_inputs(self) -> bool:
+        return self.weight.split[-1] == "tensor"
+
+    def update(self, shape: tuple[int, ...]) -> LowRank | None:
+        """The parts' adapters, padded with zeros to one rank, for a weight of this shape."""
         if not self.adapters:
             return None
-        *groups, _, width, inputs = self.shape
+        *groups, _, width, inputs = shape
         rank = max(adapter.rank for adapter in self.adapters.values())
         downs, ups = [], []
         for part, count in self.parts:
-            a, b = jnp.zeros((0, inputs)), jnp.zeros((self.part_shape(part)[0], 0))
+            a, b = jnp.zeros((0, inputs)), jnp.zeros((math.prod(groups) * count * width, 0))
             if part in self.adapters:
                 adapter = self.adapters[part]
                 a, b = adapter.a.get_value(), adapter.b.get_value() * adapter.scale
@@ -89,4 +101,4 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*N In"]) -> Float[Array, "..."]:
         """`[*N, *groups, slots, width]`."""
-        return project(x, self.projection())
+        return self.summed(project(x, self.projection(x)))

@@ -23,10 +23,11 @@ class Mlp(nnx.Module):
     def __call__(self, x: Float[Array, "B T D"], tile: int | None = None) -> Float[Array, "B T D"]:
         activation, projections = (
             self.activation,
-            (self.gate_up.projection(), self.down.projection()),
+            (self.gate_up.projection(x), self.down.projection(x)),
         )
 
         def mlp(rows: Array, pair: tuple[Projection, Projection]) -> Array:
             return gated_mlp(rows, pair[0], pair[1], activation)
 
-        return tiled(mlp, x.reshape(-1, x.shape[-1]), projections, tile).reshape(x.shape)
+        y = tiled(mlp, x.reshape(-1, x.shape[-1]), projections, tile)
+        return self.down.summed(y).reshape(x.shape)

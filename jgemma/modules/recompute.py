@@ -66,11 +66,3 @@ def _fetch(_: Any, saved: Any, dy: Array) -> Any:
 
 
 _offloading.defvjp(_send, _fetch)
-
-
-def on_device(table: Array, needed_by: Array) -> Array:
-    """A table that may be in host memory, fetched no sooner than `needed_by` is ready."""
-    if jax.typeof(table).memory_space != jax.memory.Space.Host:
-        return table
-    table, _ = jax.lax.optimization_barrier((table, jax.lax.stop_gradient(needed_by)))
-    return jax.device_put(table, jax.memory.Space.Device)

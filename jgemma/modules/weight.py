@@ -1,10 +1,36 @@
-"""How a module declares a weight."""
+"""How a module declares a weight, and how it reads one."""
+
+from typing import Any
 
 import jax
 from flax import nnx
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
+
+from jgemma import sharding
+from jgemma.ops.quantized import Quantized
 
 
 def weight(dtype: DTypeLike, **axes: int) -> nnx.Param:
     """A shape with named axes and no values, so a weight that is never loaded cannot be used."""
-    return nnx.Param(jax.ShapeDtypeStruct(tuple(axes.values()), dtype), axes=tuple(axes))
+    shape = jax.ShapeDtypeStruct(tuple(axes.values()), dtype)
+    return nnx.Param(shape, axes=tuple(axes), split=(None,) * len(axes))
+
+
+def spec_of(variable: nnx.Variable) -> PartitionSpec:
+    """The axis of the mesh that splits each axis of the weight."""
+    return PartitionSpec(*variable.split)
+
+
+def use(variable: nnx.Variable, dtype: DTypeLike, needed_by: jax.Array) -> Any:
+    """A weight as this device computes with it: here, in `dtype`, and whole along `fsdp`.
+
+    One that is being trained is kept in float32, and a table may wait in host memory.
+    """
+    value = variable.get_value()
+    if not isinstance(value, Quantized):
+        if jax.typeof(value).memory_space == jax.memory.Space.Host:
+            value, _ = jax.lax.optimization_barrier((value, jax.lax.stop_gradient(needed_by)))
+            value = jax.device_put(value, jax.memory.Space.Device)
+        value = value.astype(dtype)
+    return sharding.gathered(value, spec_of(variable), needed_by)

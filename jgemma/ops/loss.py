@@ -39,10 +39,10 @@ def log_probs(
     `allow_fp8` that pass runs in fp8 on a card that can.
     """
     chunk = chunk or (_CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
-    flat = hidden.reshape(labels.size, -1)
+    flat = jnp.reshape(hidden, (labels.size, -1))
     chunk = min(chunk, labels.size)
     in_fp8 = allow_fp8 and fp8.suits(chunk, head.shape, hidden.dtype)
-    return _log_probs(flat, head, labels.ravel(), softcap, chunk, in_fp8).reshape(labels.shape)
+    return _log_probs(flat, head, jnp.ravel(labels), softcap, chunk, in_fp8).reshape(labels.shape)
 
 
 def label_terms(logits: Array, labels: Array, softcap: float | None, slopes: Any) -> Any:
@@ -126,7 +126,7 @@ def _sweep(
         rows = jax.lax.dynamic_slice_in_dim(order, index * chunk, chunk)
 
         def gather(array: Array) -> Array:
-            return array.at[rows].get(mode="fill", fill_value=0)
+            return jnp.asarray(array).at[rows].get(mode="fill", fill_value=0)
 
         states = gather(hidden)
         value, scale, slope, rise = (terms_in_fp8 if in_fp8 else terms)(states, gather(labels))

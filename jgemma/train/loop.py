@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jgemma import hosts
 from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.train.progress import Progress
@@ -52,7 +53,7 @@ def train(tuner: Tuner, batches: Any, schedule: Schedule, run: Run) -> None:
             if running:
                 record(*running)
             running = number, int(np.count_nonzero(batch.segments)), metrics
-            stopping = bool(signals)
+            stopping = any(hosts.everyones(bool(signals)))
             if stopping or number % run.save_every == 0 or number == schedule.steps:
                 record(*running)
                 running = None
@@ -60,6 +61,7 @@ def train(tuner: Tuner, batches: Any, schedule: Schedule, run: Run) -> None:
                 run.save(number, tuner.trainable, tuner.state, wait=last)
             if stopping:
                 say(f"Stopped. {run.describe_saved()} The same command goes on from there.")
+                signals[:] = signals or [signal.SIGINT]  # It came to another host.
                 break
 
 

@@ -1,20 +1,27 @@
 """What a training step needs of the device's memory, worked out from shapes alone."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 
-from jgemma import lora
+from jgemma import lora, sharding
 from jgemma.config import LayerConfig
 from jgemma.modules import Decoder, Recompute
 
-_STATE_COPIES = 4  # An adapter, its gradient and AdamW's two moments.
+_STATE_COPIES = 4  # A weight, its gradient and AdamW's two moments.
 _SLACK = 2**28  # Library workspaces, and the small arrays that are not counted one by one.
 
 
 def tree_bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """On each device."""
+    return sum(_local_size(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _local_size(array: Any) -> int:
+    where = getattr(array, "sharding", None)
+    return array.size if where is None else math.prod(where.shard_shape(array.shape))
 
 
 @dataclasses.dataclass
@@ -26,18 +33,24 @@ class Footprint:
     """Whether kernels do the steps that XLA would hold in float32."""
 
     def __post_init__(self) -> None:
-        self.adapters, self.weights = map(tree_bytes, lora.split(self.decoder))
+        trained, frozen = lora.split(self.decoder)
+        self.trained = 4 * sum(map(_local_size, jax.tree.leaves(trained)))
+        self.weights = tree_bytes(frozen)
+        self.tensor = sharding.ways(self.decoder.mesh, "tensor")
         self.quantized = self.decoder.quantization
 
     def peak(self, tokens: int, recompute: Recompute, accumulating: bool) -> int:
-        """Bytes, for a step that runs `tokens` at a time."""
+        """Bytes, for a step in which each device runs `tokens` at a time."""
         config = self.decoder.config
         rerun, whole = config.layers[: recompute.layers], config.layers[recompute.layers :]
         saved = 0 if recompute.offload else sum(self._saved(layer, recompute) for layer in rerun)
         kept = saved + sum(self._attention(layer) + self._mlp(layer) for layer in whole)
         logit_rows = min(recompute.logit_rows or tokens, tokens)
-        logits = logit_rows * config.vocab_size * (2 if self.fused else 4)
-        table, absent = config.vocab_size * config.hidden_size, 0
+        vocabulary = config.vocab_size // self.tensor
+        logits = logit_rows * vocabulary * (2 if self.fused else 4)
+        table, absent = vocabulary * config.hidden_size, 0
+        gathers = sharding.ways(self.decoder.mesh, "fsdp") > 1
+        logits += table * (gathers + 3 * lora.UNFROZEN((), self.decoder.tables[-1]))
         if recompute.offload_tables:
             logits, absent = logits + table, table * len(self.decoder.tables)
         if self.quantized == "fp8" and self.fused:
@@ -49,10 +62,18 @@ class Footprint:
             share = min((recompute.mlp_tile or tokens) / tokens, 1)
             again = self._attention(rerun[-1]) + share * self._mlp(rerun[-1])
             moments.append(int(tokens * (saved + again + self._backward(rerun[-1], share))))
-        state = self.adapters * (_STATE_COPIES + 1 + accumulating)
-        expanded = 2 * config.layers[0].mlp_size * config.hidden_size * bool(self.quantized)
+        state = self.trained * (
+            _STATE_COPIES + (0.5 if self.decoder.has_unfrozen else 1) + accumulating
+        )
+        expanded = (
+            2
+            * config.layers[0].mlp_size
+            * config.hidden_size
+            * (bool(self.quantized) + gathers)
+            // self.tensor
+        )
         values = max(moments[0], expanded + max(moments[1:])) - absent
-        return self.weights + state + values * self.decoder.dtype.itemsize + _SLACK
+        return self.weights + int(state) + values * self.decoder.dtype.itemsize + _SLACK
 
     def offloaded(self, tokens: int, recompute: Recompute) -> int:
         """Bytes that wait in host memory."""
@@ -74,10 +95,10 @@ class Footprint:
         return streams + qkv * (1 + config.head_norms) + layer.heads * layer.head_size
 
     def _mlp(self, layer: LayerConfig) -> int:
-        return 2 * layer.mlp_size
+        return (2 + self.decoder.has_unfrozen) * layer.mlp_size // self.tensor
 
     def _backward(self, layer: LayerConfig, mlp_share: float) -> int:
         """The gradients that are alive at once inside one block."""
-        mlp = int((3 if self.fused else 5) * layer.mlp_size * mlp_share)
+        mlp = int((3 if self.fused else 5) * layer.mlp_size * mlp_share / self.tensor)
         attention = 3 * (layer.heads + layer.kv_heads) * layer.head_size
         return 2 * self.decoder.config.hidden_size + max(mlp, attention)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jgemma import backend
+from jgemma import backend, sharding
 from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder, Recompute
 from jgemma.train.memory import Footprint
@@ -60,17 +60,25 @@ class _Planner:
     def __init__(self, decoder: Decoder, limit: int):
         fused = not backend.triton_obstacle() and decoder.dtype.itemsize == 2
         self.footprint = Footprint(decoder, fused)
-        self.config = decoder.config
+        self.config, self.mesh = decoder.config, decoder.mesh
         self.limit = limit
         self.device = "cpu" if jax.default_backend() == "cpu" else "accelerator"
 
     def candidates(self, batch_size: int, length: int) -> Iterator[Plan]:
         depth = len(self.config.layers)
         for parts in (n for n in range(1, batch_size + 1) if batch_size % n == 0):
-            tokens = batch_size // parts * length
+            tokens = self._tokens(batch_size // parts, length)
             for recompute in self._policies(tokens):
                 memory = self.footprint.peak(tokens, recompute, parts > 1)
                 yield Plan(batch_size, length, parts, recompute, memory, self.limit, depth)
+
+    def _tokens(self, rows: int, length: int) -> int:
+        """Each device's, with the padding that makes them split evenly."""
+        across, along = (
+            sharding.ways(self.mesh, *sharding.ROWS),
+            sharding.ways(self.mesh, "sequence"),
+        )
+        return -(-rows // across) * -(-length // along)
 
     def _policies(self, tokens: int) -> Iterator[Recompute]:
         depth = len(self.config.layers)
@@ -86,12 +94,13 @@ class _Planner:
                 fits_host = self.footprint.offloaded(tokens, offloading) < host_room
                 if self.device != "cpu" and fits_host:
                     yield offloading
-                    yield dataclasses.replace(offloading, offload_tables=True)
+                    if not self.footprint.decoder.has_unfrozen:
+                        yield dataclasses.replace(offloading, offload_tables=True)
 
     def cost(self, plan: Plan) -> float:
-        """Time for each token, in multiply-adds."""
+        """Time for a step, in multiply-adds."""
         config, recompute, fixed = self.config, plan.recompute, _PASS_TOKENS[self.device]
-        tokens = plan.batch_size // plan.micro_batches * plan.length
+        tokens = self._tokens(plan.batch_size // plan.micro_batches, plan.length)
         head = 2 * config.hidden_size * config.vocab_size
         total = head * (1 + fixed / min(recompute.logit_rows or tokens, tokens))
         total += head * _FETCH_TOKENS / tokens * recompute.offload_tables
@@ -108,7 +117,7 @@ class _Planner:
                     mlp * bool(recompute.mlp_tile) + linear * _OFFLOAD_COST * recompute.offload
                 )
             total += passes * (1 + fixed / tokens)
-        return total
+        return total * tokens * plan.micro_batches
 
     def refusal(self, length: int) -> JGemmaError:
         def least(length: int) -> int:

@@ -10,7 +10,9 @@ from typing import Any
 
 import filelock
 import jax
+from flax import nnx
 
+from jgemma import hosts
 from jgemma.errors import JGemmaError
 from jgemma.formats import run as stored
 from jgemma.train.plot import loss_plot
@@ -50,6 +52,8 @@ class Run:
 
     def begin(self, manifest: Mapping[str, Any]) -> None:
         """Record the run, and forget the logged steps that no checkpoint holds."""
+        if not hosts.leads():
+            return
         (self.folder / _DRAFT).write_text(json.dumps(manifest, indent=1) + "\n")
         (self.folder / _DRAFT).replace(self.folder / stored.MANIFEST)
         with (self.folder / stored.METRICS).open("a+b") as file:
@@ -60,54 +64,68 @@ class Run:
 
     def log(self, **metrics: float) -> None:
         self._losses.append(metrics["loss"])
-        with (self.folder / stored.METRICS).open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
+        if hosts.leads():
+            with (self.folder / stored.METRICS).open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
 
     def save(self, step: int, trainable: Any, state: Any, *, wait: bool) -> None:
-        """Training goes on as soon as the arrays are in host memory."""
-        parts = {"adapters": trainable.to_pure_dict()["stacks"], "optimizer": _by_index(state)}
+        """Training goes on as soon as the arrays are in host memory. Each host writes its own."""
         self._saving.result()
-        self._saving = self._saver.submit(
-            self._write, step, jax.tree.map(lambda x: x.copy(), jax.device_get(parts))
-        )
+        with _as_os_error():
+            path = self.folder / stored.CHECKPOINTS / str(step)
+            writing = _orbax().save_checkpointables_async(path, _parts(trainable, state))
+        self._saving = self._saver.submit(self._finish, step, writing)
         if wait:
             self._saving.result()
 
     def restore(self, trainable: Any, state: Any) -> tuple[Any, Any]:
-        """The newest checkpoint's values, in trees like these."""
+        """The newest checkpoint's values, in trees laid out like these, which are deleted."""
         self._saving.result()
-        adapters = stored.read_checkpoint(self.folder, "adapters")
-        optimizer = stored.read_checkpoint(self.folder, "optimizer")
-        leaves = jax.tree.leaves(adapters) + jax.tree.leaves(optimizer)
-        return jax.tree.unflatten(jax.tree.structure((trainable, state)), leaves)
+        leaves, structure = jax.tree.flatten((trainable, state))
+        like = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves]
+        for leaf in leaves:
+            leaf.delete()
+        for name, places in _parts(*jax.tree.unflatten(structure, range(len(like)))).items():
+            part = stored.read_checkpoint(self.folder, name, jax.tree.map(like.__getitem__, places))
+            for place, value in zip(*map(jax.tree.leaves, (places, part)), strict=True):
+                leaves[place] = value
+        return jax.tree.unflatten(structure, leaves)
 
     def describe_saved(self) -> str:
         self._saving.exception()
         step = stored.last_step(self.folder)
         return f"Step {step} is saved in {self.folder}." if step else "Nothing was saved."
 
-    def _write(self, step: int, parts: Mapping[str, Any]) -> None:
+    def _finish(self, step: int, writing: Any) -> None:
+        with _as_os_error():
+            writing.result()
+        if not hosts.leads():
+            return
         home = self.folder / stored.CHECKPOINTS
-        try:
-            _orbax().save_checkpointables(home / str(step), parts)
-        except ValueError as error:  # How Orbax's storage layer reports a full disk.
-            raise OSError(str(error)[:200]) from error
         steps = sorted(int(path.name) for path in home.iterdir() if path.name.isdecimal())
         for path in set(home.iterdir()) - {home / str(kept) for kept in steps[-self._keep :]}:
             if path.name.partition(".")[0].isdecimal():  # Old, or cut short by a crash.
-                shutil.rmtree(path)
+                # Renamed first, so that a crash leaves no part of one under its plain name.
+                shutil.rmtree(path.rename(path.with_name(f"{path.name}.old")))
         (self.folder / stored.PLOT).write_text(loss_plot(self._losses[:step]))
 
 
 @contextlib.contextmanager
 def open_run(folder: Path, settings: Settings) -> Iterator[Run]:
     """Hold a new or existing run folder. The system frees the lock if the process dies."""
-    check_folder(folder)
     run = None
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / _LOCK, timeout=0), ThreadPoolExecutor(1) as saver:
-            yield (run := Run(folder, settings, saver))
+        with contextlib.ExitStack() as held:
+            with hosts.together():
+                check_folder(folder)
+                if hosts.leads():
+                    folder.mkdir(parents=True, exist_ok=True)
+                    held.enter_context(filelock.FileLock(folder / _LOCK, timeout=0))
+            with hosts.together():
+                if not folder.is_dir():
+                    raise JGemmaError(f"Every host must see {folder}. Put it on shared storage.")
+                run = Run(folder, settings, held.enter_context(ThreadPoolExecutor(1)))
+            yield run
     except filelock.Timeout:
         raise JGemmaError(f"Another run is using {folder}. Choose another folder.") from None
     except OSError as error:
@@ -130,12 +148,27 @@ def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
         "another quantize setting": manifest["base"]["quantize"],
         **settings,
         "other adapters": manifest["adapters"],
+        "other trained weights": manifest["weights"],
         "other data": manifest["data"]["fingerprint"],
     }
 
 
-def _by_index(tree: Any) -> dict[str, Any]:
-    return {f"{index:05}": leaf for index, leaf in enumerate(jax.tree.leaves(tree))}
+def _parts(trainable: Any, state: Any) -> dict[str, Any]:
+    flat = nnx.to_flat_state(trainable)
+    parts = {
+        "adapters": nnx.to_pure_dict(trainable).get("stacks"),
+        "weights": {".".join(map(str, at[1:])): x.get_value() for at, x in flat if at[0] == "base"},
+        "optimizer": {f"{index:05}": leaf for index, leaf in enumerate(jax.tree.leaves(state))},
+    }
+    return {name: part for name, part in parts.items() if part}
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # How Orbax's storage layer reports a full disk.
+        raise OSError(str(error)[:200]) from error
 
 
 def _orbax() -> Any:

@@ -32,7 +32,7 @@ def row_length(examples: data.Examples, limit: int) -> int:
     return min(max(1 << (examples.longest - 1).bit_length(), _SHORTEST_ROW), limit)
 
 
-def lay_out(examples: data.Examples, settings: Settings) -> tuple[Schedule, Any]:
+def lay_out(examples: data.Examples, settings: Settings, devices: int = 1) -> tuple[Schedule, Any]:
     """The schedule, and a grain data set with the batch of each step."""
     limit = examples.summary.max_length
     length = limit if settings.packing and settings.max_length else row_length(examples, limit)
@@ -42,7 +42,7 @@ def lay_out(examples: data.Examples, settings: Settings) -> tuple[Schedule, Any]
         return data.pack(examples, length=length, epochs=epochs, **options)
 
     epoch_rows = len(rows(1))
-    batch_size = settings.batch_size or default_batch_size(length, epoch_rows)
+    batch_size = settings.batch_size or default_batch_size(length, epoch_rows, devices)
     if settings.steps:
         row_count = settings.steps * batch_size
     else:
@@ -50,10 +50,13 @@ def lay_out(examples: data.Examples, settings: Settings) -> tuple[Schedule, Any]
     batches = data.batches(rows(math.ceil(row_count / epoch_rows))[:row_count], batch_size)
     steps = len(batches)
     warmup = round(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
-    return Schedule(batch_size, length, steps, warmup, settings.learning_rate), batches
+    return Schedule(batch_size, length, steps, warmup, settings.peak_rate), batches
 
 
-def default_batch_size(length: int, epoch_rows: float = math.inf) -> int:
-    """A power of two, so that it splits evenly; smaller when an epoch would have few updates."""
-    rows = max(min(DEFAULT_BATCH_TOKENS / length, epoch_rows / _ENOUGH_UPDATES), 1)
-    return 1 << int(math.log2(rows))
+def default_batch_size(length: int, epoch_rows: float = math.inf, devices: int = 1) -> int:
+    """A power of two, so that it splits evenly; smaller when an epoch would have few updates.
+
+    `devices` share the rows, and each gets that many.
+    """
+    rows = max(min(DEFAULT_BATCH_TOKENS / length, epoch_rows / devices / _ENOUGH_UPDATES), 1)
+    return devices << int(math.log2(rows))

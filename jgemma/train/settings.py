@@ -37,12 +37,13 @@ class Settings:
     rank: int | None = None
     alpha: float | None = None
     targets: Sequence[str] | None = None
+    full: bool = False
     epochs: float | None = None
     steps: int | None = None
     batch_size: int | None = None
     max_length: int | None = None
     packing: bool = True
-    learning_rate: float = 2e-4
+    learning_rate: float | None = None
     warmup: float = 0.05
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
@@ -50,6 +51,15 @@ class Settings:
     keep: int = 2
     seed: int = 0
     memory_limit: int | None = None
+
+    @property
+    def adapter_choices(self) -> list[str]:
+        """The settings that were given and that shape new adapters."""
+        return [name for name in ("rank", "alpha", "targets") if getattr(self, name)]
+
+    @property
+    def peak_rate(self) -> float:
+        return (2e-5 if self.full else 2e-4) if self.learning_rate is None else self.learning_rate
 
     @classmethod
     def checked(cls, **given: Any) -> "Settings":
@@ -69,8 +79,11 @@ class Settings:
         settings = cls(**values)
         if settings.method != "sft":
             raise JGemmaError(f"method must be 'sft', not {settings.method!r}.")
-        if not isinstance(settings.packing, bool):
-            raise JGemmaError(f"packing must be True or False, not {settings.packing!r}.")
+        for name in ("packing", "full"):
+            if not isinstance(value := getattr(settings, name), bool):
+                raise JGemmaError(f"{name} must be True or False, not {value!r}.")
+        if settings.full and (given := settings.adapter_choices):
+            raise JGemmaError(f"full trains every weight and no adapters, so leave {given[0]} out.")
         if settings.epochs and settings.steps:
             raise JGemmaError("Give epochs or steps, not both.")
         return settings

@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jgemma.modules.recompute import Recompute, on_device
-from jgemma.ops.loss import log_probs
+from jgemma.modules import Recompute
 
 
 def next_token_loss(
@@ -18,12 +17,5 @@ def next_token_loss(
     """
     decoder = getattr(model, "decoder", model)
     hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute)
-    scores = log_probs(
-        hidden,
-        on_device(decoder.head, hidden),
-        batch.labels,
-        softcap=decoder.config.logit_softcap,
-        chunk=recompute.logit_rows if recompute else None,
-        allow_fp8=decoder.quantization == "fp8",
-    )
+    scores = decoder.log_probs(hidden, batch.labels, recompute.logit_rows if recompute else None)
     return -scores.sum(), jnp.sum(batch.labels >= 0)

@@ -37,6 +37,7 @@ def make_step(
     *,
     micro_batches: int = 1,
     overlap: bool = False,
+    **jit_options: Any,
 ) -> Any:
     """A jitted `step(trainable, optimizer_state, frozen, batch)`.
 
@@ -82,4 +83,4 @@ def make_step(
     options = dict(backend.COMPILER_OPTIONS)
     if backend.gpu():
         options |= _GPU_OPTIONS | (_OVERLAP_OPTIONS if overlap else {})
-    return jax.jit(step, donate_argnums=(0, 1), compiler_options=options)
+    return jax.jit(step, donate_argnums=(0, 1), compiler_options=options, **jit_options)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jgemma import backend, lora
+from jgemma import backend, lora, sharding
 from jgemma.data import Batch
 from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder
@@ -40,9 +40,12 @@ class Tuner:
         self._holders: list[Any] = [decoder, self._stacked.base, *sharing]
         self._offloaded = 0
         self.layout = self._stacked.layout
+        self.unfrozen = [
+            name for name, x in lora.base_weights(decoder).items() if lora.UNFROZEN((), x)
+        ]
         trainable, self._frozen = lora.split(self._stacked)
-        self.trainable = jax.device_put(trainable)
-        self.state = jax.jit(_ADAMW.init)(self.trainable)
+        self._layout = _layout(trainable, decoder.mesh)
+        self.trainable, self.state = jax.jit(_begin, out_shardings=self._layout)(trainable)
 
     def compile(self, plan: planner.Plan) -> int:
         """Build the step, and return the bytes that the compiler says it needs."""
@@ -53,8 +56,11 @@ class Tuner:
         if plan.recompute.offload_tables:
             self._offloaded = self._move_tables("pinned_host")
         rows: Any = jax.ShapeDtypeStruct((plan.batch_size, plan.length), jnp.int32)
-        overlap = not plan.recompute.layers
-        step = make_step(loss, _ADAMW, micro_batches=plan.micro_batches, overlap=overlap)
+        overlap = not plan.recompute.layers and self._decoder.mesh is None
+        layout = *self._layout, sharding.on(self._decoder.mesh)
+        step = make_step(
+            loss, _ADAMW, micro_batches=plan.micro_batches, overlap=overlap, out_shardings=layout
+        )
         arguments = self.trainable, self.state, self._frozen, Batch(*[rows] * 4)
         self._step = step.lower(*arguments).compile()
         return (
@@ -107,6 +113,25 @@ class Tuner:
                 table.set_value(value)
         self._frozen = lora.split(self._stacked)[1]
         return tree_bytes(jax.block_until_ready(moved))
+
+
+def _begin(trainable: Any) -> tuple[Any, Any]:
+    """In float32, where no update is too small to count."""
+    trainable = jax.tree.map(lambda x: jnp.array(x, jnp.float32), trainable)
+    return trainable, _ADAMW.init(trainable)
+
+
+def _layout(trainable: Any, mesh: Any) -> tuple[Any, Any]:
+    """The shardings of what is trained, and of the optimiser's state, which lies beside it."""
+    if mesh is None:
+        return None, None
+    whole = sharding.on(mesh)
+    places = jax.tree.map(lambda x: getattr(x, "sharding", whole), trainable)
+    state = jax.eval_shape(_begin, trainable)[1]
+    beside = optax.tree.map_params(
+        _ADAMW, lambda _, x: x, state, places, transform_non_params=lambda _: whole
+    )
+    return places, beside
 
 
 def _clipped_adamw(learning_rate: Any, decay: Any, max_norm: Any) -> Any:

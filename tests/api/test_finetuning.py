@@ -100,6 +100,20 @@ def test_divergence_stops_the_run_before_it_is_logged(model, tmp_path):
     assert np.isfinite(logged(tmp_path, "loss")).all()
 
 
+def test_full_tuning_keeps_updates_that_bfloat16_would_round_away(tmp_path):
+    base = folders.save(tmp_path / "base", dtype=torch.bfloat16)
+    model, out = jgemma.load(base, dtype="bfloat16"), tmp_path / "run"
+    tuned = jgemma.finetune(model, ROWS, out=out, full=True, steps=6, learning_rate=1e-5)
+    folders.assert_same_weights(tuned, jgemma.load(out, dtype="bfloat16"))
+    assert jgemma.generate(tuned, "Hi", max_new_tokens=2).tokens
+    merged = jgemma.export(tuned, tmp_path / "hf")
+    before, after = folders.tensors(base), folders.tensors(merged)
+    assert all(0 < (after[name] - before[name].float()).abs().max() < 1e-4 for name in before)
+    folders.assert_same_logits(jgemma.load(out, dtype="float32"), folders.in_transformers(merged))
+    with pytest.raises(JGemmaError, match="quantised"):
+        jgemma.finetune(jgemma.load(base, quantize="int8"), ROWS, out=tmp_path / "q", full=True)
+
+
 def test_tables_that_waited_on_the_host_come_back(model, finished, tmp_path, monkeypatch):
     plans, step, places = planner.plans, Tuner.step, set()
     recompute = Recompute(2, offload_tables=True)

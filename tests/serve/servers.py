@@ -39,8 +39,8 @@ def raw(client, path, content=None, **headers):
     return httpx.request(method, url, content=content, headers=headers, trust_env=False)
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
