@@ -27,7 +27,26 @@ TOWER = {
     "patch_size": 4,
     "vision_use_head": False,
 }
+PER_LAYER = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 400}
+ALTERNATING = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+SHARING = SIZES | ALTERNATING | PER_LAYER | {"sliding_window": 8, "num_kv_shared_layers": 2}
+GEMMA4 = SIZES | {"sliding_window": 8, "global_head_dim": 32, "final_logit_softcapping": 3.0}
+LARGE_GEMMA4 = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LARGE_GEMMA4["layer_types"] = ["sliding_attention", "full_attention"]
+EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
 CONFIGS = {
+    "gemma3n_text": SHARING
+    | {
+        "intermediate_size": [80, 64, 80, 80],
+        "activation_sparsity_pattern": [0.8, 0.0, 0.0, 0.0],
+        "laurel_rank": 4,
+        "vocab_size_per_layer_input": 390,
+    },
+    "gemma4_text": GEMMA4 | SHARING | {"use_double_wide_mlp": True},
+    "gemma4_text-experts": LARGE_GEMMA4
+    | EXPERTS
+    | {"moe_intermediate_size": 24, "hidden_size_per_layer_input": 0},
+    "gemma4_unified_text": LARGE_GEMMA4,
     "gemma": SIZES | {"num_key_value_heads": 1},
     # Caps low enough to bite on a tiny model's logits.
     "gemma2": SIZES | SLIDING | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
@@ -45,7 +64,7 @@ FAMILIES = list(CONFIGS)
 
 def config_json(family, **changes):
     """The contents of a config.json."""
-    return copy.deepcopy({"model_type": family} | CONFIGS[family] | changes)
+    return copy.deepcopy({"model_type": family.partition("-")[0]} | CONFIGS[family] | changes)
 
 
 def reference(family, **changes):
@@ -57,8 +76,10 @@ def reference(family, **changes):
     config = transformers.AutoConfig.for_model(**config_json(family, **changes))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.normal_(1.0 if family == "llama" and "norm" in name else 0.0, 0.15)
+        plain_norms = family.startswith(("llama", "gemma3n", "gemma4"))
+        for name, weight in model.state_dict().items():
+            is_gain = plain_norms and any(word in name for word in ("norm", "scal"))
+            weight.normal_(float(is_gain), 0.15)
     return model.eval()
 
 

@@ -57,7 +57,7 @@ class KVCache:
         self, q: Array, k: Array, v: Array, spans: Spans, *, scale: float, softcap: float | None
     ) -> tuple[Array, Self]:
         """Row `b` adds up to `REWIND` tokens to slot `b`, and attends over that slot."""
-        cache = self.write(jnp.arange(len(q))[:, None], spans.end - 1, k, v)
+        cache = self if k is None else self.write(jnp.arange(len(q))[:, None], spans.end - 1, k, v)
         read = functools.partial(_attend_in_place, scale=scale, softcap=softcap)
         # A CPU skips the blocks that no slot has reached. On a GPU, a loop waits for the host.
         in_blocks = functools.partial(read, block=BLOCK)

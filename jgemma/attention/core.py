@@ -39,7 +39,7 @@ def attend(
 ) -> Any:
     """Softmax attention in which each query sees the keys of its span; an empty span gives zero.
 
-    On an NVIDIA GPU, bfloat16 heads of up to 256 run in Triton; on a TPU, Pallas runs. Everything
+    On an NVIDIA GPU, bfloat16 heads of up to 512 run in Triton; on a TPU, Pallas runs. Everything
     else runs in XLA.
 
     Args:
@@ -113,7 +113,7 @@ def _on_kernel(run: Callable[..., Any], options: _Options, q: Array, k: Array, *
         default=functools.partial(run, xla.ON_ACCELERATOR, options),
     )
     ring_fits = not options.ring or k.shape[1] % 128 == 0
-    fits = q.dtype == jnp.bfloat16 and q.shape[-1] <= 256 and ring_fits
+    fits = q.dtype == jnp.bfloat16 and q.shape[-1] <= 512 and ring_fits
     shape = q.shape[-1], q.dtype, options.softcap
     proven = not options.ring and q.dtype != jnp.float16 and trial.trusted(_try_pallas, *shape)
     triton, pallas = on("triton") if fits else None, on("pallas") if proven else None

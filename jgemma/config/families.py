@@ -4,33 +4,28 @@ Published configs leave out fields that equal transformers' defaults, so those a
 """
 
 import dataclasses
+import functools
+import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jgemma.config.fields import Fields
 from jgemma.config.model import Activation, Config, LayerConfig
 from jgemma.config.rope import parse_rope
+from jgemma.config.shared import (
+    FULL,
+    GEMMA_ACTIVATIONS,
+    SLIDING,
+    decoder,
+    rope_values,
+    sliding_gemma,
+)
 
-MAX_LAYERS = 1024
-
-_SLIDING, _FULL = "sliding_attention", "full_attention"
-_GEMMA_ACTIVATIONS: dict[str, Activation] = {
-    "gelu_pytorch_tanh": "gelu",
-    "gelu": "gelu",  # The first Gemma configs say this, and mean the tanh form.
-}
 _LLAMA_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu",
 }
-# Fields that would change the maths, and the value at which they do not.
-_INERT = {
-    "use_bidirectional_attention": False,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1,
-    "attention_dropout": 0,
-}
-
 _LLAMA = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -76,6 +71,37 @@ _GEMMA3 = _GEMMA2 | {
     "final_logit_softcapping": None,
 }
 
+_GEMMA3N = _GEMMA3 | {
+    "vocab_size": 262400,
+    "hidden_size": 2048,
+    "intermediate_size": 16384,
+    "num_hidden_layers": 35,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "sliding_window": 512,
+    "sliding_window_pattern": 5,
+    "final_logit_softcapping": 30,
+    "vocab_size_per_layer_input": 262144,
+    "hidden_size_per_layer_input": 256,
+    "altup_num_inputs": 4,
+    "num_kv_shared_layers": 15,
+    "laurel_rank": 64,
+}
+_GEMMA4 = _GEMMA3 | {
+    "vocab_size": 262144,
+    "num_hidden_layers": 30,
+    "sliding_window": 512,
+    "global_head_dim": 512,
+    "vocab_size_per_layer_input": 262144,
+    "hidden_size_per_layer_input": 256,
+    "rope_parameters": {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
+}
+_GEMMA4_UNIFIED = _GEMMA4 | {
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+}
+
 
 def parse_config(values: Mapping[str, Any]) -> Config:
     """The `Config` for the contents of a config.json."""
@@ -84,19 +110,19 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 def _llama(values: Mapping[str, Any]) -> Config:
     fields = Fields(values, _LLAMA)
-    config = _decoder(fields, fields.one_of("hidden_act", _LLAMA_ACTIVATIONS))
+    config = decoder(fields, fields.one_of("hidden_act", _LLAMA_ACTIVATIONS))
     return dataclasses.replace(config, mlp_bias=bool(fields.get("mlp_bias")))
 
 
 def _gemma(values: Mapping[str, Any]) -> Config:
     fields = Fields(values, _GEMMA)
-    config = _decoder(fields, fields.one_of("hidden_act", _GEMMA_ACTIVATIONS))
+    config = decoder(fields, fields.one_of("hidden_act", GEMMA_ACTIVATIONS))
     return dataclasses.replace(config, norm_offset=1.0, scale_embeddings=True)
 
 
 def _gemma2(values: Mapping[str, Any]) -> Config:
     fields = Fields(values, _GEMMA2)
-    return _sliding_gemma(fields, period=2, local_rope=_rope_values(fields))
+    return sliding_gemma(fields, period=2, local_rope=rope_values(fields))
 
 
 def _gemma3_text(values: Mapping[str, Any]) -> Config:
@@ -104,93 +130,115 @@ def _gemma3_text(values: Mapping[str, Any]) -> Config:
     if fields.get("attn_logit_softcapping") is not None:
         raise fields.refuse("attn_logit_softcapping", "Gemma 3 has no attention cap")
     local = {"rope_theta": fields.get("rope_local_base_freq")}
-    local |= (fields.get("rope_parameters") or {}).get(_SLIDING) or {}
-    config = _sliding_gemma(fields, fields.count("sliding_window_pattern"), local)
+    local |= (fields.get("rope_parameters") or {}).get(SLIDING) or {}
+    config = sliding_gemma(fields, fields.count("sliding_window_pattern"), local)
     return dataclasses.replace(config, head_norms=True)
 
 
-def _gemma3(values: Mapping[str, Any]) -> Config:
-    """The text model of a multimodal checkpoint."""
-    config = _gemma3_text({**(values.get("text_config") or {}), "model_type": "gemma3"})
+def _gemma3n_text(values: Mapping[str, Any]) -> Config:
+    fields = Fields(values, _GEMMA3N)
+    for name, only in {"altup_active_idx": 0, "altup_correct_scale": True}.items():
+        if fields.get(name) not in (None, only):
+            raise fields.refuse(name, f"jgemma supports only {str(only).lower()}")
+    depth = fields.count("num_hidden_layers")
+    widths = fields.each("intermediate_size", depth, lambda x: isinstance(x, int) and x > 0)
+    if fields.get("activation_sparsity_pattern") is None:
+        sparse = 10 * (depth > 10)
+        fields.values["activation_sparsity_pattern"] = [0.95] * sparse + [0] * (depth - sparse)
+    sparsities = fields.each("activation_sparsity_pattern", depth, lambda x: 0 <= x < 1)
+    config = _gemma3_text(fields.values | {"intermediate_size": widths[0]})
+    cutoffs = [statistics.NormalDist().inv_cdf(x) if x else None for x in sparsities]
+    layers = [
+        dataclasses.replace(layer, mlp_size=width, sparsity_cutoff=cutoff)
+        for layer, width, cutoff in zip(config.layers, widths, cutoffs, strict=True)
+    ]
+    streams, rank = fields.count("altup_num_inputs"), fields.count("laurel_rank")
+    return dataclasses.replace(_since_3n(fields, config, layers), streams=streams, laurel_rank=rank)
+
+
+def _gemma4_text(values: Mapping[str, Any], defaults: Mapping[str, Any] = _GEMMA4) -> Config:
+    fields = Fields(values, defaults)
+    if fields.get("use_bidirectional_attention") not in (None, "vision"):
+        raise fields.refuse("use_bidirectional_attention", "jgemma runs only causal text")
+    config = _gemma3_text(fields.values | {"use_bidirectional_attention": None})
+    layers = [_gemma4_layer(fields, config, index) for index in range(len(config.layers))]
+    config = dataclasses.replace(_since_3n(fields, config, layers), layer_scalars=True)
+    if not fields.get("enable_moe_block"):
+        return config
+    count, active = fields.count("num_experts"), fields.count("top_k_experts")
+    if active > count:
+        raise fields.refuse("top_k_experts", f"there are {count} experts")
+    size = fields.count("moe_intermediate_size")
+    return dataclasses.replace(config, experts=count, active_experts=active, expert_size=size)
+
+
+def _gemma4_layer(fields: Fields, config: Config, index: int) -> LayerConfig:
+    layer, depth = config.layers[index], len(config.layers)
+    if fields.get("use_double_wide_mlp") and index >= depth - fields.amount("num_kv_shared_layers"):
+        layer = dataclasses.replace(layer, mlp_size=2 * layer.mlp_size)
+    if layer.window and index < depth - 1:  # The last is global, whatever the config says.
+        own, rope = {}, None
+    else:
+        shared, rope = bool(fields.get("attention_k_eq_v")), rope_values(fields)
+        heads = fields.get("num_global_key_value_heads") if shared else None
+        own = {"head_dim": fields.get("global_head_dim"), "num_key_value_heads": heads}
+        layer = dataclasses.replace(layer, window=None, keys_are_values=shared)
+    if "per_layer_config" in fields.values:  # As transformers 5 writes it back.
+        given = Fields(fields.get("per_layer_config") or {}, place="per_layer_config ").values
+        own = next((x for key, x in given.items() if str(key).zfill(9) == f"{index:09}"), {})
+    sizes = Fields(own, place=f"layer {index}'s ")
+    for name in sizes.values.keys() - {"head_dim", "num_key_value_heads"}:
+        raise sizes.refuse(name, "jgemma cannot vary that by layer")
+    size, heads = (
+        sizes.count("head_dim", layer.head_size),
+        sizes.count("num_key_value_heads", layer.kv_heads),
+    )
+    if layer.heads % heads or size % 2 or (size != layer.head_size and rope is None):
+        raise sizes.refuse("head_dim", f"it does not go with {heads} key heads in this layer")
+    turn = layer.rope if rope is None else parse_rope(rope, size, config.context_length)
+    return dataclasses.replace(layer, head_size=size, kv_heads=heads, rope=turn)
+
+
+def _since_3n(fields: Fields, config: Config, layers: list[LayerConfig]) -> Config:
+    """Plain norms, a value norm, unscaled attention, per-layer embeddings and shared keys."""
+    first = len(layers) - fields.amount("num_kv_shared_layers")
+    lenders = {layer.window: index for index, layer in enumerate(layers[: max(first, 0)])}
+    if not all(layer.window in lenders for layer in layers):
+        raise fields.refuse("num_kv_shared_layers", "some layers would have none to share with")
+    for index in range(first, len(layers)):
+        lender = lenders[layers[index].window]
+        layers[index] = dataclasses.replace(layers[index], borrows=lender)
+        layers[lender] = dataclasses.replace(layers[lender], lends=True)
+    size = fields.amount("hidden_size_per_layer_input")
+    return dataclasses.replace(
+        config,
+        layers=tuple(dataclasses.replace(layer, attention_scale=1.0) for layer in layers),
+        norm_offset=0.0,
+        value_norm=True,
+        per_layer_size=size,
+        per_layer_vocab_size=size and fields.count("vocab_size_per_layer_input"),
+    )
+
+
+def _multimodal(text: Callable[[Mapping[str, Any]], Config], values: Mapping[str, Any]) -> Config:
+    """The text model of a checkpoint that has towers too."""
+    inner = Fields(values.get("text_config") or {}, place="text_config ").values
+    config = text(inner | {"model_type": values["model_type"]})
     tied = config.tied_head and values.get("tie_word_embeddings") is not False
     return dataclasses.replace(config, tied_head=tied)
 
 
-def _sliding_gemma(fields: Fields, period: int, local_rope: Mapping[str, Any]) -> Config:
-    """Gemma 2 and later: four norms a block, and one global layer in every `period`."""
-    config = _decoder(fields, fields.one_of("hidden_activation", _GEMMA_ACTIVATIONS))
-    depth = len(config.layers)
-    scale = fields.number("query_pre_attn_scalar") ** -0.5
-    full = dataclasses.replace(config.layers[0], attention_scale=scale)
-    kinds = fields.get("layer_types") or [
-        _SLIDING if (index + 1) % period else _FULL for index in range(depth)
-    ]
-    if len(kinds) != depth or any(kind not in (_SLIDING, _FULL) for kind in kinds):
-        raise fields.refuse("layer_types", f"each of {depth} layers must be {_SLIDING} or {_FULL}")
-    sliding = dataclasses.replace(
-        full,
-        window=fields.count("sliding_window") if _SLIDING in kinds else None,
-        rope=parse_rope(local_rope, full.head_size, fields.count("max_position_embeddings")),
-    )
-    return dataclasses.replace(
-        config,
-        layers=tuple(sliding if kind == _SLIDING else full for kind in kinds),
-        norm_offset=1.0,
-        scale_embeddings=True,
-        post_norms=True,
-        attention_softcap=fields.optional_number("attn_logit_softcapping"),
-        logit_softcap=fields.optional_number("final_logit_softcapping"),
-    )
-
-
-def _rope_values(fields: Fields) -> dict[str, Any]:
-    """The RoPE settings of global layers, from the spellings of transformers 4 and 5."""
-    new = Fields(fields.get("rope_parameters") or {}, place="rope_parameters ").values
-    old = Fields(fields.get("rope_scaling") or {}, place="rope_scaling ").values
-    if _FULL in new or _SLIDING in new:
-        new = new.get(_FULL) or {}
-    values = {"rope_theta": fields.get("rope_theta"), **new, **old}
-    if "type" in old:
-        values["rope_type"] = old.get("rope_type", old["type"])
-    if original := fields.get("original_max_position_embeddings"):
-        values["original_max_position_embeddings"] = original
-    return values
-
-
-def _decoder(fields: Fields, activation: Activation) -> Config:
-    """What every family shares: identical layers of global attention."""
-    for name, inert in _INERT.items():
-        if fields.get(name) not in (None, inert):
-            raise fields.refuse(name, f"jgemma supports only {str(inert).lower()}")
-    hidden_size, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-    kv_heads = fields.count("num_key_value_heads", heads)
-    head_size = fields.count("head_dim", hidden_size // heads)
-    if heads % kv_heads:
-        raise fields.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
-    if head_size % 2:
-        raise fields.refuse("head_dim", "RoPE needs an even head size")
-    if (depth := fields.count("num_hidden_layers")) > MAX_LAYERS:
-        raise fields.refuse("num_hidden_layers", f"the limit is {MAX_LAYERS}")
-    context_length = fields.count("max_position_embeddings")
-    rope = parse_rope(_rope_values(fields), head_size, context_length)
-    mlp_size = fields.count("intermediate_size")
-    return Config(
-        family=fields.get("model_type"),
-        vocab_size=fields.count("vocab_size"),
-        hidden_size=hidden_size,
-        layers=(LayerConfig(heads, kv_heads, head_size, mlp_size, rope, head_size**-0.5),) * depth,
-        context_length=max(context_length, rope.reach),
-        activation=activation,
-        norm_epsilon=fields.number("rms_norm_eps"),
-        tied_head=bool(fields.get("tie_word_embeddings")),
-        attention_bias=bool(fields.get("attention_bias")),
-    )
-
-
+_gemma4_unified_text = functools.partial(_gemma4_text, defaults=_GEMMA4_UNIFIED)
 _FAMILIES: dict[str, Callable[[Mapping[str, Any]], Config]] = {
     "gemma": _gemma,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3_text,
-    "gemma3": _gemma3,
+    "gemma3": functools.partial(_multimodal, _gemma3_text),
+    "gemma3n_text": _gemma3n_text,
+    "gemma3n": functools.partial(_multimodal, _gemma3n_text),
+    "gemma4_text": _gemma4_text,
+    "gemma4": functools.partial(_multimodal, _gemma4_text),
+    "gemma4_unified_text": _gemma4_unified_text,
+    "gemma4_unified": functools.partial(_multimodal, _gemma4_unified_text),
     "llama": _llama,
 }

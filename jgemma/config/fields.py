@@ -1,7 +1,7 @@
 """Checked reads from config.json."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jgemma.errors import JGemmaError
@@ -28,6 +28,23 @@ class Fields:
         if isinstance(value, bool) or not isinstance(value, int) or value < 1:
             raise self.refuse(name, "it must be a positive whole number")
         return value
+
+    def amount(self, name: str) -> int:
+        """A count that may be zero or absent."""
+        return self.count(name) if self.get(name) else 0
+
+    def each(self, name: str, layers: int, allowed: Callable[[Any], bool]) -> list[Any]:
+        """A number for each layer, from a list of them or from one for all."""
+        values = (
+            self.get(name)
+            if isinstance(self.get(name), list)
+            else [self.get(name)] * min(layers, 10**4)
+        )
+        if len(values) != layers or not all(
+            isinstance(x, int | float) and allowed(x) for x in values
+        ):
+            raise self.refuse(name, f"it needs a sound number for each of {layers} layers")
+        return values
 
     def number(self, name: str, default: float | None = None) -> float:
         value = default if self.get(name) is None else self.get(name)

@@ -18,6 +18,13 @@ class LayerConfig:
     attention_scale: float
     window: int | None = None
     """How many keys a query sees, counting itself; None for all before it."""
+    borrows: int | None = None
+    """The layer whose keys and values this one reads. Such layers come after all the others."""
+    lends: bool = False
+    keys_are_values: bool = False
+    """Values come from the keys' projection."""
+    sparsity_cutoff: float | None = None
+    """The MLP's gate keeps only what is this many standard deviations above its mean."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,3 +49,21 @@ class Config:
     mlp_bias: bool = False
     attention_softcap: float | None = None
     logit_softcap: float | None = None
+    value_norm: bool = False
+    """Each value head is normalised, with no weight."""
+    layer_scalars: bool = False
+    """Each block ends by scaling the stream."""
+    per_layer_size: int = 0
+    """That of the embedding that each token brings to each layer."""
+    per_layer_vocab_size: int = 0
+    streams: int = 1
+    """More than one is AltUp."""
+    laurel_rank: int = 0
+    experts: int = 0
+    active_experts: int = 0
+    expert_size: int = 0
+
+    @property
+    def cached_layers(self) -> tuple[LayerConfig, ...]:
+        """The first layers, which have keys and values of their own."""
+        return tuple(layer for layer in self.layers if layer.borrows is None)

@@ -53,6 +53,14 @@ def _linear(fields: Fields, periods: np.ndarray, context_length: int) -> Rope:
     return Rope(_frequencies(1 / periods / fields.number("factor")))
 
 
+def _proportional(fields: Fields, periods: np.ndarray, context_length: int) -> Rope:
+    """Only the fastest pairs turn."""
+    turning = np.arange(len(periods)) < int(
+        fields.number("partial_rotary_factor", 1) * len(periods)
+    )
+    return Rope(_frequencies(turning / periods / fields.number("factor", 1)))
+
+
 def _dynamic(fields: Fields, periods: np.ndarray, context_length: int) -> Rope:
     factor = fields.number("factor")
     return Rope(
@@ -122,6 +130,7 @@ _YARN_SHAPE = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim",
 _KINDS: dict[str, tuple[Callable[[Fields, np.ndarray, int], Rope], tuple[str, ...]]] = {
     "default": (_default, ()),
     "linear": (_linear, ("factor",)),
+    "proportional": (_proportional, ("factor", "partial_rotary_factor")),
     "dynamic": (_dynamic, ("factor",)),
     "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
     "yarn": (_yarn, ("factor", "attention_factor", *_YARN_SHAPE)),

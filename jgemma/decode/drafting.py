@@ -44,7 +44,7 @@ def by_model(
 
     def step(carry: tuple[Array, tuple[KVCache, ...]], at: Array) -> tuple[tuple, Array]:
         x = embed(draft, carry[0])
-        hidden, caches = draft.extend(x[:, None], at[:, None], at + 1, carry[1])
+        hidden, caches = draft.extend(x[:, None], carry[0][:, None], at[:, None], at + 1, carry[1])
         guess = choose(draft.logits(hidden[:, 0]), sampling, history, at).token
         return (guess, caches), guess
 

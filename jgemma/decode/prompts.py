@@ -62,6 +62,8 @@ def request_for(
 
 
 def _check_embeddings(array: np.ndarray, config: Config) -> None:
+    if config.per_layer_size:
+        raise JGemmaError("This model looks each token up in every layer, so it needs their ids.")
     if array.shape[1] != config.hidden_size:
         raise JGemmaError(f"Embeddings must be [length, {config.hidden_size}], not {array.shape}.")
     if not np.isfinite(array).all():

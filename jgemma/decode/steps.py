@@ -42,7 +42,9 @@ class Models:
         """Each layer that has a cache, with its type: the target's, then the draft's."""
         typed = [(self.target, self.cache_type or self.target.dtype)]
         typed += [(self.draft, self.draft.dtype)] if self.draft else []
-        return [(layer, dtype) for decoder, dtype in typed for layer in decoder.config.layers]
+        return [
+            (layer, dtype) for decoder, dtype in typed for layer in decoder.config.cached_layers
+        ]
 
     def for_rows(self, adapters: Int[Array, " N"]) -> Decoder:
         if self.adapter_sets == 1:
@@ -105,13 +107,16 @@ def prefill(
     models: Models, state: State, chunk: Chunk, embeddings: Float[Array, "T D"] | None
 ) -> State:
     """Add a chunk to the caches."""
-    decoder, depth = models.for_rows(chunk.adapters), len(models.target.layers)
+    decoder, depth = models.for_rows(chunk.adapters), len(models.target.config.cached_layers)
     views = [PackedCache(cache, chunk.slots, chunk.ends) for cache in state.caches]
-    x, place = _embed(decoder, chunk.tokens, embeddings), chunk.positions[:, None]
-    _, filled = decoder.extend(x[:, None], place, chunk.lengths, views[:depth])
+    x, rest = (
+        _embed(decoder, chunk.tokens, embeddings),
+        (chunk.tokens[:, None], chunk.positions[:, None], chunk.lengths),
+    )
+    _, filled = decoder.extend(x[:, None], *rest, views[:depth], outputs=False)
     if models.draft:
         x = drafting.embed(models.draft, chunk.tokens)
-        filled += models.draft.extend(x[:, None], place, chunk.lengths, views[depth:])[1]
+        filled += models.draft.extend(x[:, None], *rest, views[depth:], outputs=False)[1]
     history = _record(state.history, chunk.slots, chunk.positions, chunk.tokens)
     return _pinned(models, state._replace(caches=tuple(x.cache for x in filled), history=history))
 
@@ -164,11 +169,11 @@ def advance(
 def _pass(models: Models, state: State, allowed: Array) -> tuple[State, Choice, Array]:
     """Run each cursor's token and the guesses after it: their choices, and which of them stand."""
     cursors, width, slots = state.cursors, models.guesses + 1, jnp.arange(len(allowed))
-    depth, ahead = len(models.target.layers), jnp.arange(width)
+    depth, ahead = len(models.target.config.cached_layers), jnp.arange(width)
     positions = jnp.where(ahead < allowed[:, None], cursors.position[:, None] + ahead, -1)
     history = _record(state.history, slots, positions[:, 0], cursors.token)
     x, draft_caches = state.inputs[:, None], state.caches[depth:]
-    stands = positions >= 0
+    stands, tokens = positions >= 0, cursors.token[:, None]
     if models.guesses:
         if models.draft:
             guesses, draft_caches = drafting.by_model(
@@ -178,12 +183,13 @@ def _pass(models: Models, state: State, allowed: Array) -> tuple[State, Choice, 
             guesses = drafting.by_lookup(history, cursors.position, models.guesses)
         history = _record(history, slots[:, None], positions[:, 1:], guesses)
         x = jnp.concatenate([x, drafting.embed(models.target, guesses)], axis=1)
+        tokens = jnp.concatenate([tokens, guesses], axis=1)
 
     adapters, sampling, seen = jax.tree.map(
         lambda x: x.repeat(width, axis=0), (cursors.adapter, cursors.sampling, history)
     )
     decoder = models.for_rows(adapters)
-    hidden, caches = decoder.extend(x, positions, positions + 1, state.caches[:depth])
+    hidden, caches = decoder.extend(x, tokens, positions, positions + 1, state.caches[:depth])
     choices = choose(
         decoder.logits(hidden.reshape(-1, x.shape[-1])), sampling, seen, positions.ravel()
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ from flax import nnx
 from jgemma.config import Config
 from jgemma.formats.checkpoint import chunks
 from jgemma.modules import Decoder, Linear
+from jgemma.modules.quantize import is_projection
+from jgemma.modules.weight import GROUPINGS
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
-MULTIMODAL = ("gemma3",)
+MULTIMODAL = ("gemma3", "gemma3n", "gemma4", "gemma4_unified")
 
 # What comes before the decoder's names and before the head's, as transformers has saved them.
 PREFIXES = {
@@ -24,7 +27,15 @@ PREFIXES = {
     "language_model.": "",
     "": "",
 }
-_TOWERS = ("vision_tower.", "multi_modal_projector.")
+_TOWERS = (
+    "vision_tower.",
+    "multi_modal_projector.",
+    "audio_tower.",
+    "embed_vision.",
+    "embed_audio.",
+    "vision_embedder.",
+)
+_KEYS = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(?:proj|norm)\b")
 _RENAMED = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 _RENAMED_WITH_POST_NORMS = _RENAMED | {
     "post_attention_norm": "post_attention_layernorm",
@@ -46,7 +57,7 @@ class Part:
     def grouped(self, weight: np.ndarray) -> np.ndarray:
         """The tensor as a view of `weight`, with a first axis for the groups."""
         rows = slice(self.offset, self.offset + self.shape[0] // self.groups)
-        width = weight.shape[-1:] if len(self.shape) > 1 else ()
+        width = (*self.shape[1:-1], weight.shape[-1]) if len(self.shape) > 1 else ()
         return weight.reshape(self.groups, -1, *width)[:, rows]
 
     def pieces(self, weight: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
@@ -63,21 +74,23 @@ class Weight(NamedTuple):
 
     @property
     def is_projection(self) -> bool:
-        return self.parts[0].name.endswith("_proj.weight")
+        return is_projection(self.variable)
 
 
 def weights(decoder: Decoder) -> Iterator[Weight]:
     """Every weight but the adapters, under transformers' names less their prefix."""
     renamed = _RENAMED_WITH_POST_NORMS if decoder.config.post_norms else _RENAMED
     for path, module in nnx.iter_modules(decoder):
-        names = [renamed.get(str(key), str(key)) for key in path]
+        names = [renamed.get(str(key), str(key)) for key in path if key not in GROUPINGS]
         for key, variable in vars(module).items():
             if not isinstance(variable, nnx.Param) or isinstance(variable, nnx.LoRAParam):
                 continue
             if isinstance(module, Linear):
                 yield Weight(variable, tuple(_fused(module, ".".join(names[:-1]), key)))
             else:
-                name = ".".join([*names, key]).removesuffix(".weight") + ".weight"
+                name = ".".join([*names, key]).removesuffix(".weight") + ".weight" * (
+                    not variable.bare
+                )
                 yield Weight(variable, (Part(name, variable.get_value().shape),))
 
 
@@ -86,7 +99,7 @@ def _fused(linear: Linear, parent: str, kind: str) -> Iterator[Part]:
     for part, _ in linear.parts:
         shape = linear.part_shape(part)[: 1 if kind == "bias" else 2]
         offset = linear.slots(part).start * width
-        yield Part(f"{parent}.{part}.{kind}", shape, math.prod(groups), offset)
+        yield Part(f"{parent}.{part}.{kind}".lstrip("."), shape, math.prod(groups), offset)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,4 +133,8 @@ class Naming:
 def is_unused(name: str, config: Config) -> bool:
     """Whether a tensor is one that the text model rightly does without."""
     in_tower = config.family in MULTIMODAL and name.removeprefix("model.").startswith(_TOWERS)
-    return in_tower or name.endswith("rotary_emb.inv_freq")
+    # Checkpoints keep the keys' and values' weights of layers that borrow theirs.
+    borrowed = (keys := _KEYS.search(name)) and len(config.cached_layers) <= int(keys[1]) < len(
+        config.layers
+    )
+    return in_tower or bool(borrowed) or name.endswith("rotary_emb.inv_freq")

@@ -122,6 +122,7 @@ def _read(
 
     if (
         isinstance(checkpoint, FourBit)
+        and weight.is_projection
         and kind in (None, "nf4")
         and all(checkpoint.is_nf4(part.name) for part in parts)
     ):
@@ -163,7 +164,7 @@ def _assemble(
         readers.submit(fill, part.name, rows, piece)
         for part in parts
         for rows, piece in part.pieces(values.reshape(wanted.shape))
-        if len(part.shape) == 1 or part.grouped(needed).ravel()[rows].any()
+        if len(part.shape) == 1 or part.grouped(needed).reshape(part.shape[0], -1)[rows].any()
     ]
     for pending in reads:
         pending.result()

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jgemma.errors import JGemmaError
 from jgemma.modules import Adapter, Linear
+from jgemma.modules.weight import GROUPINGS
 from jgemma.ops.matmul import einsum
 from jgemma.ops.quantized import dense
 
@@ -20,7 +21,7 @@ def projections(model: nnx.Module) -> Iterator[tuple[str, Linear, str]]:
     """Each projection as its name (`layers.0.self_attn.q_proj`), its module and its part."""
     for path, module in nnx.iter_modules(model):
         if isinstance(module, Linear):
-            parents = [str(key) for key in path[:-1] if key != "decoder"]
+            parents = [str(key) for key in path[:-1] if key not in GROUPINGS]
             for part, _ in module.parts:
                 yield ".".join([*parents, part]), module, part
 
@@ -55,7 +56,8 @@ def add(
 ) -> Module:
     """The model with new adapters, which start as no change.
 
-    `targets` are projection names or their ends (`"q_proj"`); the default is all of them.
+    `targets` are projection names or their ends (`"q_proj"`); the default is those of attention
+    and the MLP.
     `alpha` defaults to `rank`.
     """
     found = list(projections(model))
@@ -63,7 +65,7 @@ def add(
         raise JGemmaError("This model already has adapters; jgemma.lora.fold makes them weights.")
     parts = list(dict.fromkeys(part for _, _, part in found))
     chosen = set()
-    for target in parts if targets is None else targets:
+    for target in [x for x in parts if x.endswith("_proj")] if targets is None else targets:
         matches = {name for name, _, _ in found if f".{name}".endswith(f".{target}")}
         if not matches:
             raise JGemmaError(f"No projection is named {target!r}; choose from {', '.join(parts)}.")

@@ -46,7 +46,7 @@ def unfreeze(model: Module, chosen: Callable[[str], bool] = lambda _: True) -> M
     """
     model = jax.tree.map(lambda array: array, model)
     for name, variable in base_weights(model).items():
-        if chosen(name):
+        if chosen(name) and not name.endswith("layer_scalar"):  # A constant of the checkpoint.
             if isinstance(variable.get_value(), Quantized):
                 raise JGemmaError(
                     f"{name} is quantised, so it cannot be trained. Load it unquantised."

@@ -8,8 +8,11 @@ from jaxtyping import Array, Float
 
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.attention import Attention, LayerCache, Placement
+from jgemma.modules.experts import Mixture
 from jgemma.modules.mlp import Mlp
 from jgemma.modules.norm import Norm
+from jgemma.modules.per_layer import PerLayerGate
+from jgemma.modules.weight import use, weight
 from jgemma.ops.norm import add_and_norm
 
 
@@ -27,6 +30,9 @@ class Block(nnx.Module):
         self.mlp_norm = Norm(config, dtype)
         self.mlp = Mlp(config, layer, dtype)
         self.post_mlp_norm = Norm(config, dtype) if config.post_norms else None
+        self.mixture = Mixture(config, dtype) if config.experts else None
+        self.per_layer = PerLayerGate(config, dtype) if config.per_layer_size else None
+        self.layer_scalar = weight(dtype, bare=True, features=1) if config.layer_scalars else None
 
     def __call__(
         self,
@@ -42,7 +48,20 @@ class Block(nnx.Module):
             x, h = self._join(x, None, None, self.attention_norm)
         y, cache = self.self_attn(h, placement, cache)
         x, h = self._join(x, y, self.post_attention_norm, self.mlp_norm)
-        return Stream(*self._join(x, self.mlp(h, mlp_tile), self.post_mlp_norm, following)), cache
+        post = self.post_mlp_norm
+        y = self.mlp(h, mlp_tile)
+        if self.mixture:
+            y = self.mixture(x, y)
+        if self.per_layer:
+            x, _ = self._join(x, y, post, None)
+            y, post = (
+                self.per_layer(x, placement.per_layer),
+                self.per_layer.post_per_layer_input_norm,
+            )
+        if self.layer_scalar is not None:
+            x = self._join(x, y, post, None)[0] * use(self.layer_scalar, x.dtype, x)
+            return Stream(x, following and following(x)), cache
+        return Stream(*self._join(x, y, post, following)), cache
 
     def _join(
         self, x: Array, y: Array | None, post: Norm | None, pre: Norm | None

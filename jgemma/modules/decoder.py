@@ -15,10 +15,12 @@ from jgemma import sharding
 from jgemma.attention import Spans, causal_spans, segment_spans
 from jgemma.config import Config
 from jgemma.modules import layout, table
+from jgemma.modules.altup import AltUpBlock, StreamProjections
 from jgemma.modules.attention import LayerCache, Placement
 from jgemma.modules.block import Block, Stream
 from jgemma.modules.linear import Linear
 from jgemma.modules.norm import Norm
+from jgemma.modules.per_layer import PerLayerEmbedding
 from jgemma.modules.recompute import Recompute
 from jgemma.modules.rope import rotation
 from jgemma.modules.weight import spec_of, weight
@@ -28,31 +30,43 @@ from jgemma.ops.quantized import Quantized
 
 Cache = TypeVar("Cache", bound=LayerCache)
 
+
+def _call(block: Block, *arguments: Any) -> Any:
+    return block(*arguments)
+
+
 # Layers are unrolled, which runs faster than a scan. Under jit, all that are alike trace once.
-_run_block = jax.jit(Block.__call__)
+_run_block = jax.jit(_call)
 # Under FSDP, a block keeps all that it computes except its gathered weights.
 _run_regathering = jax.jit(
-    jax.checkpoint(Block.__call__, policy=lambda op, *_, **__: op.name != "all_gather")
+    jax.checkpoint(_call, policy=lambda op, *_, **__: op.name != "all_gather")
 )
 
 
 @functools.partial(jax.jit, static_argnames="recompute")
-def _rerun_block(block: Block, x: Array, placement: Placement, recompute: Recompute) -> Array:
-    def run(x: Array, block: Block, placement: Placement) -> Array:
-        return block(Stream(x), placement, mlp_tile=recompute.mlp_tile)[0].x
+def _rerun_block(
+    block: Block, x: Array, placement: Placement, lent: Any, recompute: Recompute
+) -> Any:
+    def run(x: Array, block: Block, placement: Placement, lent: Any) -> Any:
+        return block(Stream(x), placement, None, lent, recompute.mlp_tile)
 
-    return recompute.rerun(run)(x, block, placement)
+    return recompute.rerun(run)(x, block, placement, lent)
 
 
 class Decoder(nnx.Module):
     """Built with shapes alone: a loader gives every weight its value."""
 
     def __init__(self, config: Config, dtype: DTypeLike):
-        rows = functools.partial(weight, dtype, vocab=config.vocab_size, embed=config.hidden_size)
+        rows = functools.partial(
+            weight, dtype, bare=False, vocab=config.vocab_size, embed=config.hidden_size
+        )
         self.config = config
         self.dtype = jnp.dtype(dtype)
         self.embed_tokens = rows()
-        self.layers = nnx.List([Block(config, layer, dtype) for layer in config.layers])
+        self.per_layer = PerLayerEmbedding(config, dtype) if config.per_layer_size else None
+        self.streams = StreamProjections(config, dtype) if config.streams > 1 else None
+        block = AltUpBlock if self.streams else Block
+        self.layers = nnx.List([block(config, layer, dtype) for layer in config.layers])
         self.norm = Norm(config, dtype)
         self.lm_head = None if config.tied_head else rows()
         self.has_unfrozen = False
@@ -62,8 +76,11 @@ class Decoder(nnx.Module):
 
     @property
     def tables(self) -> list[nnx.Variable]:
-        """The embedding, and then the head if it is another array. They may be in host memory."""
-        return [table for table in (self.embed_tokens, self.lm_head) if table is not None]
+        """The embeddings, and last the head. They may be in host memory."""
+        per_layer = self.per_layer and self.per_layer.embed_tokens_per_layer
+        return [
+            table for table in (per_layer, self.embed_tokens, self.lm_head) if table is not None
+        ]
 
     @property
     def head(self) -> Float[Array, "V D"]:
@@ -132,57 +149,87 @@ class Decoder(nnx.Module):
         placements = self._place(positions, lengths, functools.partial(segment_spans, segments))
         if sharding.size("sequence") > 1:
             tokens, placements = jax.tree.map(sharding.own_tokens, (tokens, placements))
-        stream = Stream(self.embed(tokens))
-        for depth, (block, placement) in enumerate(zip(self.layers, placements, strict=True)):
-            if recompute and depth < recompute.layers:
-                stream = Stream(_rerun_block(block, stream.x, placement, recompute))
-            else:
-                stream, _ = self._run(depth, stream, placement)
-        return self.norm(stream.x) if stream.normed is None else stream.normed
+        lent = [None] * len(self.config.cached_layers)
+        return self._through(self.embed(tokens), tokens, placements, lent, recompute=recompute)[0]
 
     def extend(
         self,
         x: Float[Array, "B T D"],
+        tokens: Int[Array, "B T"],
         positions: Int[Array, "B T"],
         lengths: Int[Array, "B #T"],
         caches: Sequence[Cache],
-    ) -> tuple[Float[Array, "B T D"], tuple[Cache, ...]]:
-        """Run embedded tokens that follow what `caches` hold, one cache for each layer.
+        *,
+        outputs: bool = True,
+    ) -> tuple[Any, tuple[Cache, ...]]:
+        """Run `tokens`, embedded as `x`, after what `caches` hold: one for each layer with keys.
 
         Position -1 is padding. `lengths` counts each sequence's tokens that are known so far.
+        Without `outputs`, only the caches are wanted, and layers that have none are skipped.
         """
+        run, inputs = (
+            functools.partial(Decoder._extend, outputs=outputs),
+            (x, tokens, positions, lengths),
+        )
         if self.mesh is None:
-            return self._extend(x, positions, lengths, caches)
+            return run(self, *inputs, caches)
         held = tuple(
             jax.tree.map(lambda x, spec=spec: spec if x.ndim == 4 else P(), cache)
             for cache, spec in zip(caches, self.cache_specs, strict=True)
         )
-        specs = layout.local_specs(self), P(), P(), P(), held
-        run = sharding.per_device(Decoder._extend, self.mesh, specs, (P(), held))
-        return run(self, x, positions, lengths, tuple(caches))
+        specs = layout.local_specs(self), *[P()] * len(inputs), held
+        return sharding.per_device(run, self.mesh, specs, (P(), held))(self, *inputs, tuple(caches))
 
     @property
     def cache_specs(self) -> list[P]:
         """For each layer's `[slots, kv_heads, ...]`."""
         splits = (block.self_attn.qkv.weight.split[0] == "tensor" for block in self.layers)
-        return [P(None, "tensor" if split else None) for split in splits]
+        return [P(None, "tensor" if split else None) for split in splits][
+            : len(self.config.cached_layers)
+        ]
 
-    def _extend(self, x: Array, positions: Array, lengths: Array, caches: Sequence[Any]) -> Any:
+    def _extend(
+        self, x: Array, tokens: Array, positions: Array, lengths: Array, caches: Any, outputs: bool
+    ) -> Any:
         spans = functools.partial(causal_spans, positions)
         placements = self._place(positions, lengths.reshape(len(x), -1), spans)
-        extended: list[Any] = []
-        stream = Stream(x)
-        for depth, (placement, cache) in enumerate(zip(placements, caches, strict=True)):
-            stream, cache = self._run(depth, stream, placement, cache)
-            extended.append(cache)
-        return stream.normed, tuple(extended)
+        return self._through(x, tokens, placements[: None if outputs else len(caches)], caches)
 
-    def _run(self, depth: int, stream: Stream, placement: Placement, cache: Any = None) -> Any:
+    def _through(
+        self,
+        x: Array,
+        tokens: Array,
+        placements: list[Placement],
+        caches: Sequence[Any],
+        recompute: Recompute | None = None,
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """Run the layers that have a placement. If that is all of them, normalise the result."""
+        if self.per_layer:
+            pairs = zip(placements, self.per_layer(x, tokens), strict=False)
+            placements = [placement._replace(per_layer=given) for placement, given in pairs]
+        stream, caches = Stream(self.streams.spread(x) if self.streams else x), list(caches)
+        for depth, placement in enumerate(placements):
+            lender = self.config.layers[depth].borrows
+            cache = caches[depth if lender is None else lender]
+            if recompute and depth < recompute.layers:
+                stream, cache = _rerun_block(
+                    self.layers[depth], stream.x, placement, cache, recompute
+                )
+            else:
+                stream, cache = self._run(depth, stream, placement, cache)
+            if lender is None:
+                caches[depth] = cache
+        if len(placements) < len(self.layers):
+            return None, tuple(caches)
+        x = self.streams.join(stream.x) if self.streams else stream.x
+        return self.norm(x) if stream.normed is None else stream.normed, tuple(caches)
+
+    def _run(self, depth: int, stream: Stream, placement: Placement, cache: Any) -> Any:
         block, last = self.layers[depth], depth == len(self.layers) - 1
-        if stream.normed is None:  # Done out here, so that every block is traced alike.
+        if stream.normed is None and not self.streams:  # Here, so that every block is traced alike.
             stream = Stream(stream.x, block.attention_norm(stream.x))
         following = self.norm if last else self.layers[depth + 1].attention_norm
-        run = _run_regathering if sharding.size("fsdp") > 1 and cache is None else _run_block
+        run = _run_regathering if sharding.size("fsdp") > 1 else _run_block
         return run(block, stream, placement, following, cache)
 
     def _place(

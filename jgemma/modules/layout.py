@@ -15,7 +15,7 @@ from jgemma.ops.quantized import Quantized
 
 Module = TypeVar("Module", bound=nnx.Module)
 
-_TENSOR_AXES = ("kv_heads", "heads", "mlp", "vocab")
+_TENSOR_AXES = ("kv_heads", "heads", "mlp", "vocab", "experts")
 
 
 def laid_out(decoder: Module, mesh: Any) -> Module:

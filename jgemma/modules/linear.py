@@ -43,8 +43,8 @@ class Linear(nnx.Module):
         *groups, width, inputs = axes.items()
         outputs = dict([*groups, ("slots", sum(parts.values())), width])
         self.parts = tuple(parts.items())
-        self.weight = weight(dtype, **outputs, **dict([inputs]))
-        self.bias = weight(dtype, **outputs) if bias else None
+        self.weight = weight(dtype, bare=False, **outputs, **dict([inputs]))
+        self.bias = weight(dtype, bare=False, **outputs) if bias else None
         self.adapters: nnx.Dict = nnx.Dict()
         self.chosen: Array | None = nnx.data(None)
         """Set by `jgemma.lora.select`."""
@@ -102,3 +102,8 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*N In"]) -> Float[Array, "..."]:
         """`[*N, *groups, slots, width]`."""
         return self.summed(project(x, self.projection(x)))
+
+
+def dense_layer(name: str, dtype: DTypeLike, inputs: int, outputs: int) -> Linear:
+    """A small projection, which is never split or quantised. It gives `[*N, 1, outputs]`."""
+    return Linear({name: 1}, dtype, bias=False, outputs=outputs, inputs=inputs)

@@ -6,7 +6,6 @@ import jax
 from flax import nnx
 
 from jgemma.modules.decoder import Decoder
-from jgemma.modules.linear import Linear
 from jgemma.ops.quantized import quantize
 
 
@@ -14,11 +13,15 @@ def quantized(decoder: Decoder, kind: str | None) -> Decoder:
     """Embeddings, the head and norms stay as they are. A weight may be a shape with no values."""
     decoder = jax.tree.map(lambda array: array, decoder)
     convert = functools.partial(quantize, kind=kind)
-    for _, module in nnx.iter_modules(decoder):
-        if kind and isinstance(module, Linear):
-            weight = module.weight.get_value()
+    for _, variable in nnx.iter_graph(decoder) if kind else ():
+        if isinstance(variable, nnx.Variable) and is_projection(variable):
+            weight = variable.get_value()
             abstract = isinstance(weight, jax.ShapeDtypeStruct)
-            module.weight.set_value(
-                jax.eval_shape(convert, weight) if abstract else convert(weight)
-            )
+            variable.set_value(jax.eval_shape(convert, weight) if abstract else convert(weight))
     return decoder
+
+
+def is_projection(variable: nnx.Variable) -> bool:
+    """Whether it is a matrix of attention, of the MLP or of the experts."""
+    axes = getattr(variable, "axes", ())
+    return "embed" in axes and len(axes) > 2

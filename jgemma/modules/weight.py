@@ -10,11 +10,17 @@ from jax.typing import DTypeLike
 from jgemma import sharding
 from jgemma.ops.quantized import Quantized
 
+# Modules under these names group others for the code's sake. Checkpoints' names leave them out.
+GROUPINGS = ("decoder", "per_layer", "mixture", "streams")
 
-def weight(dtype: DTypeLike, **axes: int) -> nnx.Param:
-    """A shape with named axes and no values, so a weight that is never loaded cannot be used."""
+
+def weight(dtype: DTypeLike, *, bare: bool = False, **axes: int) -> nnx.Param:
+    """A shape with named axes and no values, so a weight that is never loaded cannot be used.
+
+    A `bare` one's name in a checkpoint does not end in ".weight".
+    """
     shape = jax.ShapeDtypeStruct(tuple(axes.values()), dtype)
-    return nnx.Param(shape, axes=tuple(axes), split=(None,) * len(axes))
+    return nnx.Param(shape, axes=tuple(axes), split=(None,) * len(axes), bare=bare)
 
 
 def spec_of(variable: nnx.Variable) -> PartitionSpec:

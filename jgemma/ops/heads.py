@@ -16,12 +16,19 @@ class Rotation(NamedTuple):
     sin: Float[Array, "B T half"]
 
 
+class HeadStyle(NamedTuple):
+    norm: NormStyle
+    key_slots: int = 2
+    """After each group's queries: a key and a value, one head that is both, or neither."""
+    value_norm: bool = False
+
+
 def split_heads(
     fused: Float[Array, "B T Hkv slots D"],
     rotation: Rotation,
-    gains: tuple[Array, Array] | None,
-    style: NormStyle,
-) -> tuple[Array, Array, Array]:
+    gains: tuple[Array, ...] | None,
+    style: HeadStyle,
+) -> tuple[Array, Any, Any]:
     """Q, K and V. Each head of Q and K is normalised by its one of `gains`, then rotated."""
     size = fused.shape[-1]
     fits = fused.dtype == jnp.bfloat16 and size & (size - 1) == 0
@@ -34,39 +41,45 @@ def split_heads(
     )
 
 
-def definition(style: NormStyle, fused: Array, rotation: Rotation, gains: Any) -> Any:
+def definition(style: HeadStyle, fused: Array, rotation: Rotation, gains: Any) -> Any:
     cos, sin = (part[:, :, None] for part in rotation)
 
     def turned(x: Array, gain: Array | None) -> Array:
-        first, second = jnp.split(rms_norm(x.astype(jnp.float32), gain, style), 2, axis=-1)
+        first, second = jnp.split(rms_norm(x.astype(jnp.float32), gain, style.norm), 2, axis=-1)
         halves = [first * cos - second * sin, second * cos + first * sin]
         return jnp.concatenate(halves, axis=-1).astype(x.dtype)
 
     batch, length, _, slots, size = fused.shape
-    parts = jnp.split(fused, [slots - 2, slots - 1], axis=3)
-    q, k, v = (part.reshape(batch, length, -1, size) for part in parts)
-    q_gain, k_gain = gains or (None, None)
-    return turned(q, q_gain), turned(k, k_gain), v
+    group, gains = slots - style.key_slots, gains or (None, None)
+    q = turned(fused[:, :, :, :group].reshape(batch, length, -1, size), gains[0])
+    if not style.key_slots:
+        return q, None, None
+    unit = jnp.full(size, 1 - style.norm.offset) if style.value_norm else None
+    return (
+        q,
+        turned(fused[:, :, :, group], gains[1]),
+        rms_norm(fused[:, :, :, -1], unit, style.norm),
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(style: NormStyle, fused: Array, rotation: Rotation, gains: Any) -> Any:
+def _fused(style: HeadStyle, fused: Array, rotation: Rotation, gains: Any) -> Any:
     from jgemma.triton import heads
 
-    return heads.forward(fused, rotation, gains, *style)
+    return heads.forward(fused, rotation, gains, style)
 
 
-def _forward(style: NormStyle, *inputs: Any) -> tuple[Any, Any]:
+def _forward(style: HeadStyle, *inputs: Any) -> tuple[Any, Any]:
     return _fused.fun(style, *inputs), inputs
 
 
-def _backward(style: NormStyle, inputs: Any, d_heads: Any) -> tuple[Any, ...]:
+def _backward(style: HeadStyle, inputs: Any, d_heads: Any) -> tuple[Any, ...]:
     from jgemma.triton import heads
 
     fused, rotation, gains = inputs
     # Left to XLA, which drops it when the gains are frozen.
     (d_gains,) = jax.vjp(functools.partial(definition, style, fused, rotation), gains)[1](d_heads)
-    return heads.backward(d_heads, fused, rotation, gains, *style), None, d_gains
+    return heads.backward(d_heads, fused, rotation, gains, style), None, d_gains
 
 
 _fused.defvjp(_forward, _backward)

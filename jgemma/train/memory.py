@@ -52,7 +52,10 @@ class Footprint:
         gathers = sharding.ways(self.decoder.mesh, "fsdp") > 1
         logits += table * (gathers + 3 * lora.UNFROZEN((), self.decoder.tables[-1]))
         if recompute.offload_tables:
-            logits, absent = logits + table, table * len(self.decoder.tables)
+            logits, absent = (
+                logits + table,
+                sum(x.get_value().size for x in self.decoder.tables) // self.tensor,
+            )
         if self.quantized == "fp8" and self.fused:
             logits += table * 3 // 4  # Two fp8 copies of the head, less what the slopes save.
         moments = [tokens * (kept + 4 * config.hidden_size) + logits]
@@ -85,17 +88,20 @@ class Footprint:
 
     def _saved(self, layer: LayerConfig, recompute: Recompute) -> int:
         attention = layer.heads * layer.head_size * recompute.keep_attention
-        return self.decoder.config.hidden_size + attention
+        return self.decoder.config.hidden_size * self.decoder.config.streams + attention
 
     def _attention(self, layer: LayerConfig) -> int:
         """All that a block keeps for its backward pass, apart from the MLP's wide arrays."""
         config = self.decoder.config
         qkv = (layer.heads + 2 * layer.kv_heads) * layer.head_size
-        streams = (6 if config.post_norms else 4) * config.hidden_size
+        others = 3 * (config.streams - 1) + 2 * bool(config.per_layer_size) + config.layer_scalars
+        streams = (4 + 2 * config.post_norms + others) * config.hidden_size
         return streams + qkv * (1 + config.head_norms) + layer.heads * layer.head_size
 
     def _mlp(self, layer: LayerConfig) -> int:
-        return (2 + self.decoder.has_unfrozen) * layer.mlp_size // self.tensor
+        config = self.decoder.config
+        experts = config.active_experts * (2 * config.expert_size + config.hidden_size) * 5 // 4
+        return (2 + self.decoder.has_unfrozen) * layer.mlp_size // self.tensor + experts
 
     def _backward(self, layer: LayerConfig, mlp_share: float) -> int:
         """The gradients that are alive at once inside one block."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -173,5 +174,8 @@ def _as_os_error() -> Iterator[None]:
 
 def _orbax() -> Any:
     from orbax.checkpoint import v1
+
+    # It logs a failed write with a traceback, as well as raising the error that is reported.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
 
     return v1

@@ -36,6 +36,8 @@ def split_heads(
     OFFSET: tl.constexpr,
     EPSILON: tl.constexpr,
     GROUP: tl.constexpr,
+    KEY_SLOTS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
@@ -47,32 +49,41 @@ def split_heads(
     angles = tokens * (SIZE // 2) + tl.max_contiguous(columns % (SIZE // 2), [1, SIZE // 2])
     cos = tl.load(Cos + angles, live)
     sin = tl.load(Sin + angles, live) * tl.where(columns < SIZE // 2, -1.0, 1.0)
-    for slot in tl.static_range(GROUP + 2):
-        fused = (group * (GROUP + 2) + slot) * SIZE + columns
+    # With one slot for both, the value's gradient waits for the key's, so values come first.
+    waiting = tl.zeros((TOKENS, SIZE), tl.float32)
+    for slot in tl.static_range(GROUP + 1 if KEY_SLOTS else GROUP - 1, -1, -1):
+        source = slot if slot < GROUP + KEY_SLOTS else GROUP
+        fused = (group * (GROUP + KEY_SLOTS) + source) * SIZE + columns
         if slot < GROUP:
             head = Q + (group * GROUP + slot) * SIZE + columns
         else:
             head = (K if slot == GROUP else V) + group * SIZE + columns
-        if QGain is not None:
+        gain = 1.0
+        if QGain is not None and slot <= GROUP:
             gain = tl.load((QGain if slot < GROUP else KGain) + columns).to(tl.float32) + OFFSET
         if dFused is None:
             x = tl.load(Fused + fused, live).to(tl.float32)
+            if QGain is not None and (slot <= GROUP or VALUE_NORM):
+                x = normalise(x, gain, SIZE, EPSILON)
             if slot <= GROUP:
-                if QGain is not None:
-                    x = normalise(x, gain, SIZE, EPSILON)
                 x = x * cos + _swap_halves(x, SIZE) * sin
             tl.store(head, x, live)
         else:
             dx = tl.load(head, live).to(tl.float32)
             if slot <= GROUP:
                 dx = dx * cos - _swap_halves(dx, SIZE) * sin
-                if QGain is not None:
-                    x = tl.load(Fused + fused, live).to(tl.float32)
-                    dx = normalise_backward(dx, x, gain, SIZE, EPSILON)
-            tl.store(dFused + fused, dx, live)
+            if QGain is not None and (slot <= GROUP or VALUE_NORM):
+                x = tl.load(Fused + fused, live).to(tl.float32)
+                dx = normalise_backward(dx, x, gain, SIZE, EPSILON)
+            if KEY_SLOTS == 1 and slot > GROUP:
+                waiting = dx
+            else:
+                tl.store(
+                    dFused + fused, dx + waiting if KEY_SLOTS == 1 and slot == GROUP else dx, live
+                )
 
 
-def _run(shape: tuple[int, ...], *operands: Any, **keywords: Any) -> Any:
+def _run(shape: tuple[int, ...], style: Any, *operands: Any, **keywords: Any) -> Any:
     batch, length, kv_heads, slots, size = shape
     tokens = max(TOKENS * 256 // size, 1)
     return launch(
@@ -80,28 +91,37 @@ def _run(shape: tuple[int, ...], *operands: Any, **keywords: Any) -> Any:
         *operands,
         grid=(triton.cdiv(batch * length, tokens), kv_heads),
         count=batch * length,
-        GROUP=slots - 2,
+        OFFSET=style.norm.offset,
+        EPSILON=style.norm.epsilon,
+        GROUP=slots - style.key_slots,
+        KEY_SLOTS=style.key_slots,
+        VALUE_NORM=style.value_norm,
         SIZE=size,
         TOKENS=tokens,
         **keywords,
     )
 
 
-def forward(fused: Any, rotation: Any, gains: Any, offset: float, epsilon: float) -> Any:
+def _pair(gains: Any) -> tuple[Any, ...]:
+    return (*(gains or ()), None, None)[:2]
+
+
+def forward(fused: Any, rotation: Any, gains: Any, style: Any) -> Any:
     batch, length, kv_heads, slots, size = fused.shape
     q, k = (
         jax.ShapeDtypeStruct((batch, length, heads, size), fused.dtype)
-        for heads in (kv_heads * (slots - 2), kv_heads)
+        for heads in (kv_heads * (slots - style.key_slots), kv_heads)
     )
-    operands = fused, *rotation, *(gains or (None, None))
+    rest = (
+        {"outputs": (q, k, k)}
+        if style.key_slots
+        else {"outputs": (q, None, None), "K": None, "V": None}
+    )
+    return _run(fused.shape, style, fused, *rotation, *_pair(gains), dFused=None, **rest)
+
+
+def backward(d_heads: Any, fused: Any, rotation: Any, gains: Any, style: Any) -> Any:
+    operands = fused if gains else None, *rotation, *_pair(gains), *d_heads
     return _run(
-        fused.shape, *operands, dFused=None, outputs=(q, k, k), OFFSET=offset, EPSILON=epsilon
+        fused.shape, style, *operands, outputs=jax.ShapeDtypeStruct(fused.shape, fused.dtype)
     )
-
-
-def backward(
-    d_heads: Any, fused: Any, rotation: Any, gains: Any, offset: float, epsilon: float
-) -> Any:
-    operands = fused if gains else None, *rotation, *(gains or (None, None)), *d_heads
-    like = jax.ShapeDtypeStruct(fused.shape, fused.dtype)
-    return _run(fused.shape, *operands, outputs=like, OFFSET=offset, EPSILON=epsilon)

@@ -72,6 +72,7 @@ class TestOnAGpu:
         [
             (2047, 8, 4, 256, 700, 50),
             (1025, 4, 1, 256, 512, None),
+            (1025, 8, 2, 512, None, None),
             (999, 9, 3, 64, None, None),
             (1500, 4, 2, 128, None, 50),
             (77, 2, 2, 80, 20, 100),
@@ -148,7 +149,7 @@ def shapes(length, size, dtype=jnp.bfloat16):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
-@pytest.mark.parametrize(("size", "softcap"), [(64, None), (128, None), (256, 50)])
+@pytest.mark.parametrize(("size", "softcap"), [(64, None), (128, None), (256, 50), (512, None)])
 def test_kernels_fit_each_card(compiled_for, capability, size, softcap):  # noqa: F811
     kernels = compiled_for(capability)(gradients(softcap), *shapes(400_000, size))
     assert {x.name for x in kernels} == {"attention_forward", "attention_dq", "attention_dkv"}

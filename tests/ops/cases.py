@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgemma.ops import heads, loss, mlp, norm
+from jgemma.ops import experts, heads, loss, mlp, norm
 
 STYLE = norm.NormStyle(1.0, 1e-6)
 
@@ -27,14 +27,17 @@ def add_and_norm(rows, size, branch, post, pre):
     return fused, functools.partial(norm.definition, STYLE), inputs
 
 
-def split_heads(length, kv_heads, group, size, normed):
+def split_heads(length, kv_heads, group, size, normed, key_slots=2, value_norm=False):
+    style = heads.HeadStyle(STYLE, key_slots, value_norm)
     angles = draw(2, length, size // 2, scale=3, dtype=jnp.float32)
     rotation = heads.Rotation(jnp.cos(angles), jnp.sin(angles))
-    gains = (draw(size, scale=0.3), draw(size, scale=0.4)) if normed else None
+    gains = (
+        (draw(size, scale=0.3), draw(size, scale=0.4))[: 1 + bool(key_slots)] if normed else None
+    )
     return (
-        lambda fused, gains: heads.split_heads(fused, rotation, gains, STYLE),
-        lambda fused, gains: heads.definition(STYLE, fused, rotation, gains),
-        (draw(2, length, kv_heads, group + 2, size), gains),
+        lambda fused, gains: heads.split_heads(fused, rotation, gains, style),
+        lambda fused, gains: heads.definition(style, fused, rotation, gains),
+        (draw(2, length, kv_heads, group + key_slots, size), gains),
     )
 
 
@@ -55,6 +58,21 @@ def log_probs(rows, size, vocabulary, softcap):
 
     chunked = functools.partial(loss.log_probs, labels=labels, softcap=softcap, chunk=rows // 4)
     return chunked, whole, (draw(rows, size), draw(vocabulary, size, scale=size**-0.5))
+
+
+def mixture(rows, size, width, count, active):
+    chosen = np.argsort(np.random.default_rng(0).random((rows, count + 1)))[:, :active]
+
+    def every_expert(x, shares, gate_up, down):
+        gate, up = jnp.split(jnp.einsum("nd,efd->nef", x, gate_up, precision="highest"), 2, -1)
+        y = jnp.einsum("nef,edf->ned", jax.nn.gelu(gate) * up, down, precision="highest")
+        return (y * (jax.nn.one_hot(chosen, count) * shares[..., None]).sum(1)[..., None]).sum(1)
+
+    def routed(x, shares, gate_up, down):
+        return experts.mixed(x, shares, jnp.asarray(chosen), gate_up, down, "gelu")
+
+    weights = draw(count, 2 * width, size, scale=size**-0.5), draw(count, size, width, scale=0.1)
+    return routed, every_expert, (draw(rows, size), draw(rows, active, dtype=jnp.float32), *weights)
 
 
 def with_gradients(function):

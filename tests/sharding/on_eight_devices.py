@@ -63,7 +63,7 @@ def test_loss_gradients_and_greedy_text_are_one_devices(base, alone, mesh):
     assert replies == alone[1]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma"])  # Biases and a head; one key head.
+@pytest.mark.parametrize("family", ["llama", "gemma", "gemma3n_text", "gemma4_text-experts"])
 def test_gradients_of_every_weight_with_recomputation(family):
     decoder = lora.unfreeze(tiny.decoder(family))
     split = layout.shard(decoder, sharding.make_mesh("fsdp=2,sequence=2,tensor=2"))
@@ -101,9 +101,14 @@ def test_fsdp_keeps_no_gathered_weights_for_the_backward_pass():
     decoder = tiny.decoder("llama", num_hidden_layers=12, hidden_size=256, intermediate_size=1024)
     whole = sum(x.nbytes for x in jax.tree.leaves(decoder))
     trainable, frozen = lora.split(layout.shard(lora.add(decoder, 1), sharding.make_mesh("fsdp=8")))
-    gradient = jax.grad(lambda *trees: next_token_loss(lora.merge(*trees), batch_of([4], 4))[0])
-    memory = jax.jit(gradient).lower(trainable, frozen).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < whole / 3
+
+    def residuals(trainable, frozen):
+        batch = batch_of([4], 4)
+        return jax.vjp(lambda x: next_token_loss(lora.merge(x, frozen), batch)[0], trainable)[1]
+
+    # Sizes are over all devices, so the shards count once and gathered weights would count 8 times.
+    saved = jax.tree.leaves(jax.eval_shape(residuals, trainable, frozen))
+    assert sum(x.size * x.dtype.itemsize for x in saved) < 3 * whole
 
 
 @pytest.mark.parametrize("full", [False, True])

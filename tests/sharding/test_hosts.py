@@ -42,7 +42,7 @@ def succeed(*arguments):
 def test_two_hosts_stop_together_go_on_and_give_one_hosts_results(tmp_path):
     base, data, run = folders.save(tmp_path / "base"), tmp_path / "rows.json", tmp_path / "run"
     data.write_text(json.dumps(ROWS))
-    settings = {"steps": 120, "batch_size": 2, "max_length": 64, "learning_rate": 1e-4}
+    settings = {"steps": 30, "batch_size": 2, "max_length": 64, "learning_rate": 1e-4}
     flags = [x for name, value in settings.items() for x in ("--" + name.replace("_", "-"), value)]
     mesh = "--mesh", "fsdp=2,tensor=2"
     finetune = "finetune", base, data, "--out", run, *flags, *mesh
@@ -53,7 +53,7 @@ def test_two_hosts_stop_together_go_on_and_give_one_hosts_results(tmp_path):
     (_, errors, _), _ = finish(hosts)
     (saved,) = (int(path.name) for path in (run / "checkpoints").iterdir())
     assert f"Step {saved} is saved" in errors
-    assert len(logged(run, "step")) == saved < 120
+    assert len(logged(run, "step")) == saved < 30
 
     succeed(*finetune)
     alone = jgemma.finetune(jgemma.load(base), ROWS, out=tmp_path / "alone", **settings)

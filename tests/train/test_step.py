@@ -40,7 +40,18 @@ def gradients(model, batch, micro_batches=1, recompute=None):
 
 @pytest.mark.parametrize(
     ("family", "targets"),
-    [(family, None) for family in ("gemma", "gemma2", "gemma3_text", "llama")]
+    [
+        (family, None)
+        for family in (
+            "gemma",
+            "gemma2",
+            "gemma3_text",
+            "llama",
+            "gemma3n_text",
+            "gemma4_text",
+            "gemma4_text-experts",
+        )
+    ]
     + [("gemma2", ["v_proj", "up_proj"])],
 )
 def test_loss_and_gradients_match_peft(family, targets, tmp_path):
@@ -84,6 +95,13 @@ def plain():
 def test_saving_memory_changes_no_result(plain, saving):
     model, batch, want = plain
     got = gradients(model, batch, **saving)
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max(), rtol=0)
+
+
+def test_shared_keys_get_the_same_gradients_under_recomputation():
+    model, batch = folders.tuned(jgemma.Model(tiny.decoder("gemma4_text"))), batch_of([20], 20)
+    got, want = (gradients(model, batch, recompute=x) for x in (Recompute(3, offload=True), None))
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max(), rtol=0)
 

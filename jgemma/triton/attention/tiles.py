@@ -33,17 +33,19 @@ class Tiling(NamedTuple):
     dkv: Tile
 
 
-# By head size. The first table was timed on an H100. The second is only sized to fit 99 KiB of
-# shared memory, the least that any card since Ampere has.
+# By head size. The first table was timed on an H100, up to 256. The second is only sized to fit
+# 99 KiB of shared memory, the least that any card since Ampere has.
 _HOPPER = {
     64: Tiling(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2)),
     128: Tiling(Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),
     256: Tiling(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3)),
+    512: Tiling(Tile(64, 32, 8, 2), Tile(64, 16, 8, 2), Tile(16, 64, 8, 2)),
 }
 _SMALL = {
     64: Tiling(Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
     128: Tiling(Tile(64, 64, 4, 2), Tile(64, 32, 4, 3), Tile(32, 64, 4, 2)),
     256: Tiling(Tile(64, 32, 4, 2), Tile(64, 16, 4, 2), Tile(16, 64, 4, 2)),
+    512: Tiling(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
 }
 
 

@@ -1,0 +1,109 @@
+"""Gemma 3n's residual streams.
+
+There are several, `[B, T, streams, D]`. A block predicts them all, computes the first, and
+corrects the rest by how wrong its prediction was (AltUp). A low-rank branch joins attention's
+(LAuReL).
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jgemma.config import Config, LayerConfig
+from jgemma.modules.attention import LayerCache, Placement
+from jgemma.modules.block import Block, Stream
+from jgemma.modules.linear import dense_layer
+from jgemma.modules.norm import Norm
+from jgemma.modules.weight import use, weight
+
+Streams = Float[Array, "B T S D"]
+
+
+class StreamProjections(nnx.Module):
+    """Between the one stream outside the blocks and the several inside."""
+
+    def __init__(self, config: Config, dtype: DTypeLike):
+        size = config.hidden_size
+        self.altup_projections, self.altup_unembed_projections = (
+            nnx.List([dense_layer(str(n), dtype, size, size) for n in range(config.streams - 1)])
+            for _ in range(2)
+        )
+
+    def spread(self, x: Float[Array, "B T D"]) -> Streams:
+        others = (_as_large(project(x)[..., 0, :], x) for project in self.altup_projections)
+        return jnp.stack([x, *others], axis=2)
+
+    def join(self, streams: Streams) -> Float[Array, "B T D"]:
+        first, *rest = jnp.unstack(streams, axis=2)
+        pairs = zip(self.altup_unembed_projections, rest, strict=True)
+        others = (_as_large(project(x)[..., 0, :], first) for project, x in pairs)
+        return jnp.stack([first, *others]).mean(0)
+
+
+def _as_large(x: Array, like: Array) -> Array:
+    ours, theirs = (jnp.square(y.astype(jnp.float32)).mean(-1, keepdims=True) for y in (x, like))
+    # Padding may be all zeros, where a square root has no gradient.
+    return (x * jnp.sqrt(jnp.maximum(theirs, 1e-30) / jnp.maximum(ours, 1e-5))).astype(x.dtype)
+
+
+class AltUp(nnx.Module):
+    def __init__(self, config: Config, dtype: DTypeLike):
+        size, streams = config.hidden_size, config.streams
+        self.correct_output_scale = weight(dtype, bare=True, features=size)
+        self.router_norm = Norm(config, dtype)
+        self.router = dense_layer("modality_router", dtype, size, streams)
+        self.prediction = dense_layer("prediction_coefs", dtype, streams, streams**2)
+        self.correction = dense_layer("correction_coefs", dtype, streams, streams)
+
+    def _route(self, x: Array) -> Array:
+        return jnp.tanh(self.router(self.router_norm(x) / x.shape[-1])[..., 0, :])
+
+    def predict(self, streams: Streams) -> Streams:
+        mix = self.prediction(self._route(streams[:, :, 0])).reshape(*streams.shape[:3], -1, 1)
+        terms = (mix[:, :, :, n] * streams[:, :, None, n] for n in range(streams.shape[2]))
+        return sum(terms, streams)  # Too thin for a matmul, and this way it fuses.
+
+    def correct(self, predicted: Streams, computed: Float[Array, "B T D"]) -> Streams:
+        shares = self.correction(self._route(computed)).mT + 1
+        return predicted + shares * (computed - predicted[:, :, 0])[:, :, None]
+
+
+class Laurel(nnx.Module):
+    def __init__(self, config: Config, dtype: DTypeLike):
+        sizes = config.hidden_size, config.laurel_rank
+        self.left = dense_layer("linear_left", dtype, *sizes)
+        self.right = dense_layer("linear_right", dtype, *reversed(sizes))
+        self.post_laurel_norm = Norm(config, dtype)
+
+    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+        return x + self.post_laurel_norm(self.right(self.left(x)[..., 0, :])[..., 0, :])
+
+
+class AltUpBlock(Block):
+    def __init__(self, config: Config, layer: LayerConfig, dtype: DTypeLike):
+        super().__init__(config, layer, dtype)
+        self.altup = AltUp(config, dtype)
+        self.laurel = Laurel(config, dtype)
+
+    def __call__(
+        self,
+        stream: Stream,
+        placement: Placement,
+        following: Norm | None = None,
+        cache: LayerCache | None = None,
+        mlp_tile: int | None = None,
+    ) -> tuple[Stream, Any]:
+        assert self.per_layer is not None
+        predicted = self.altup.predict(stream.x)
+        x, h = self._join(predicted[:, :, 0], None, None, self.attention_norm)
+        y, cache = self.self_attn(h, placement, cache)
+        x, _ = self._join(x + self.laurel(h), y, self.post_attention_norm, None)
+        x *= x.dtype.type(0.5**0.5)
+        x, _ = self._join(x, self.mlp(self.mlp_norm(x), mlp_tile), self.post_mlp_norm, None)
+        streams = self.altup.correct(predicted, x)
+        first = streams[:, :, 0] * use(self.altup.correct_output_scale, x.dtype, x)
+        y = self.per_layer.post_per_layer_input_norm(self.per_layer(first, placement.per_layer))
+        return Stream(streams + y[:, :, None] * (jnp.arange(streams.shape[2]) > 0)[:, None]), cache

@@ -1,0 +1,117 @@
+"""Sending each token through its few experts, as grouped matmuls.
+
+Tokens are sorted by expert, and each expert's run is padded to whole tiles. A tile then meets one
+matrix, so the work follows the tokens and not the number of experts.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jgemma import backend
+from jgemma.ops.matmul import einsum
+from jgemma.ops.mlp import gate
+from jgemma.ops.quantized import Quantized, dense
+
+_TILES = (16, 32, 64, 128)
+
+
+def mixed(
+    x: Float[Array, "N D"],
+    shares: Float[Array, "N K"],
+    chosen: Int[Array, "N K"],
+    gate_up: Array | Quantized,
+    down: Array | Quantized,
+    activation: str,
+) -> Float[Array, "N D"]:
+    """The weighted sum of the `chosen` experts' MLPs. A choice out of range adds nothing."""
+    count, pairs = down.shape[0], chosen.size
+    tile = next((size for size in _TILES if size * count >= pairs), _TILES[-1])
+    tiles = min(pairs, pairs // tile + count)
+    experts = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
+    sizes = jnp.bincount(experts, length=count)
+    ends = jnp.cumsum(-(-sizes // tile))
+    owners = jnp.searchsorted(ends, jnp.arange(tiles), side="right", method="compare_all")
+    order = jnp.argsort(experts)
+    padding = jnp.concatenate([jnp.zeros(1, ends.dtype), ends * tile - jnp.cumsum(sizes)])
+    sorted_places = jnp.where(
+        experts[order] < count, jnp.arange(pairs) + padding[experts[order]], tiles * tile
+    )
+    places = jnp.zeros_like(order).at[order].set(sorted_places).reshape(chosen.shape)
+    sources = jnp.full(tiles * tile, pairs).at[sorted_places].set(order, mode="drop")
+
+    rows = _moved(x, sources // chosen.shape[1], places)
+    wide = grouped(rows.reshape(tiles, tile, -1), gate_up, owners)
+    hidden, _ = gate(wide.reshape(tiles * tile, 2, -1), None, activation)
+    y = grouped(hidden.reshape(tiles, tile, -1), down, owners).reshape(tiles * tile, -1)
+    each = _moved(y, places.ravel(), sources[:, None]).reshape(*chosen.shape, -1)
+    return (each * shares[..., None]).sum(1).astype(x.dtype)
+
+
+@jax.custom_vjp
+def _moved(x: Array, rows: Int[Array, " M"], readers: Int[Array, "N K"]) -> Array:
+    """`x[rows]`, or zero. With each row's `readers`, the gradient is a gather too."""
+    return x.at[rows].get(mode="fill", fill_value=0)
+
+
+_moved.defvjp(
+    lambda x, rows, readers: (_moved(x, rows, readers), readers),
+    lambda readers, dy: (dy.at[readers].get(mode="fill", fill_value=0).sum(1), None, None),
+)
+
+
+@jax.custom_vjp
+def grouped(x: Float[Array, "tiles M In"], weights: Any, owners: Int[Array, " tiles"]) -> Array:
+    """Each tile times its owner's matrix `[Out, In]`. An owner past the last gives zero."""
+    return _product(x, weights, owners, backward=False)
+
+
+def _backward(saved: Any, dy: Array) -> tuple[Array, Any, None]:
+    x, weights, owners = saved
+    dx = _product(dy, weights, owners, backward=True)
+    if isinstance(weights, Quantized):
+        return dx, None, None
+
+    def add(index: Array, total: Array) -> Array:
+        share = einsum("mo,mi->oi", dy[index], x[index], jnp.float32)
+        return total.at[owners[index]].add(share, mode="drop")
+
+    # For frozen weights nothing reads this, and the compiler drops it.
+    total = jax.lax.fori_loop(0, len(x), add, jnp.zeros(weights.shape, jnp.float32))
+    return dx, total.astype(weights.dtype), None
+
+
+grouped.defvjp(lambda *inputs: (grouped(*inputs), inputs), _backward)
+
+
+def _product(x: Array, weights: Any, owners: Array, *, backward: bool) -> Array:
+    def kernel(x: Array, weights: Any, owners: Array) -> Array:
+        from jgemma.triton import grouped
+
+        if isinstance(weights, Quantized):
+            x, weights = jax.lax.optimization_barrier((x, weights))  # Expanded for this use only.
+            if len(x) < weights.shape[0]:
+                used = owners < weights.shape[0]
+                weights, owners = _of(weights, owners), jnp.where(used, jnp.arange(len(x)), len(x))
+        return grouped.times(x, dense(weights), owners, backward)
+
+    triton = kernel if x.dtype == jnp.bfloat16 else None
+    return backend.choose(
+        x, weights, owners, triton=triton, xla=functools.partial(definition, backward)
+    )
+
+
+def definition(backward: bool, x: Array, weights: Any, owners: Array) -> Array:
+    def visit(index: Array, y: Array) -> Array:
+        matrix = dense(_of(weights, owners[index]))
+        return y.at[index].set(einsum("mo,oi->mi" if backward else "mi,oi->mo", x[index], matrix))
+
+    y = jnp.zeros((*x.shape[:2], weights.shape[2 if backward else 1]), x.dtype)
+    return jax.lax.fori_loop(0, jnp.sum(owners < weights.shape[0]), visit, y)
+
+
+def _of(weights: Any, owners: Array) -> Any:
+    return jax.tree.map(lambda array: array[owners] if array.ndim else array, weights)
