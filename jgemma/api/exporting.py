@@ -1,9 +1,10 @@
 """`export`."""
 
 import dataclasses
+import functools
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,13 @@ from jgemma import hosts
 from jgemma.api.model import Model
 from jgemma.console import say
 from jgemma.errors import JGemmaError
-from jgemma.formats import description, factors, hf, opening, orbax, peft, staging
+from jgemma.formats import description, factors, hf, names, opening, orbax, peft, staging
 from jgemma.formats.checkpoint import float_type, some
 from jgemma.formats.current import Current
 from jgemma.formats.merging import Merged
 from jgemma.formats.source import Source, last_modified
+
+_GGUF_FILES = {"gguf": "model.gguf", "gguf-lora": "adapter.gguf"}
 
 
 def export(
@@ -27,41 +30,57 @@ def export(
     *,
     format: str = "hf",
     dtype: DTypeLike | None = None,
+    quantize: str | None = None,
     overwrite: bool = False,
 ) -> Path:
     """Write a model to the folder `out`, and return that folder's path.
 
-    `format` is "hf" (adapters merged into the weights), "peft" (the adapters alone) or "orbax"
-    (weights and adapters, apart). Untrained tensors keep their stored type unless `dtype` is
-    given. A folder that is not empty is replaced only with `overwrite`; a failure leaves it as
-    it was.
+    `format` is "hf" (adapters merged into the weights), "peft" (the adapters alone), "orbax"
+    (weights and adapters, apart), "gguf" or "gguf-lora". For the last two, `out` may be a .gguf
+    file, and `quantize` is such as "q8_0". Untrained tensors keep their stored type unless `dtype`
+    is given. What is already at `out` is replaced only with `overwrite`, and never by a failure.
     """
     source = Model.required(model, "export").source
-    out = check_export(out, format, dtype, overwrite, source.paths if source else ())
-    wanted = None if dtype is None else float_type(dtype)
+    out = check_export(out, format, dtype, quantize, overwrite, source.paths if source else ())
+    options = {"quantize": quantize} if format == "gguf" else {}
+    write = functools.partial(
+        _WRITERS[format], dtype=None if dtype is None else float_type(dtype), **options
+    )
     model = hosts.whole(model)
     with hosts.together():
         if hosts.leads():
-            _write(model, out, format, wanted, overwrite)
+            _write(write, model, out, format, overwrite)
     return out
 
 
-def _write(model: Model, out: Path, format: str, wanted: np.dtype | None, overwrite: bool) -> None:
-    source = model.source
+def _write(
+    write: Callable[..., None], model: Model, out: Path, format: str, overwrite: bool
+) -> None:
+    is_file = _is_file(out, format)
+    staged = (
+        staging.staged_file(out, _GGUF_FILES[format]) if is_file else staging.staged(out, overwrite)
+    )
     try:
         # Rows are merged on several threads, against which the BLAS's own would spin.
-        with staging.staged(out, overwrite) as folder, threadpool_limits(1, "blas"):
-            _WRITERS[format](model, folder, wanted)
-            for path in source.companions if source else ():
+        with staged as folder, threadpool_limits(1, "blas"):
+            write(model, folder)
+            for path in (
+                model.source.companions if model.source and format not in _GGUF_FILES else ()
+            ):
                 shutil.copyfile(path, folder / path.name)
     except OSError as error:
         raise JGemmaError(f"Cannot export to {out}: {error}. Nothing was changed.") from error
+
+
+def _is_file(out: Path, format: str) -> bool:
+    return format in _GGUF_FILES and out.suffix.lower() == ".gguf"
 
 
 def check_export(
     out: str | os.PathLike[str],
     format: str,
     dtype: DTypeLike | None,
+    quantize: str | None,
     overwrite: bool,
     protected: Sequence[Path] = (),
 ) -> Path:
@@ -70,9 +89,18 @@ def check_export(
         raise JGemmaError(f"format must be one of {', '.join(_WRITERS)}, not {format!r}.")
     if dtype is not None:
         float_type(dtype)
+    if format == "gguf":
+        from jgemma.formats.gguf.writing import check_kind
+
+        check_kind(quantize)
+    elif quantize is not None:
+        raise JGemmaError(f'quantize={quantize!r} is for format="gguf".')
     out = Path(out).expanduser().resolve()
+    if out.suffix.lower() == ".gguf" and format not in _GGUF_FILES:
+        raise JGemmaError(f'{out.name} sounds like a GGUF. Give format="gguf", or another name.')
     try:
-        staging.check_destination(out, overwrite, protected)
+        check = staging.check_file if _is_file(out, format) else staging.check_destination
+        check(out, overwrite, protected)
     except OSError as error:
         raise JGemmaError(f"Cannot export to {out}: {error}.") from error
     return out
@@ -95,23 +123,58 @@ def _write_orbax(model: Model, folder: Path, dtype: np.dtype | None) -> None:
 
 
 def _write_peft(model: Model, folder: Path, dtype: np.dtype | None) -> None:
+    adapters, original = _adapters_alone(model)
+    peft.write(folder, adapters, model.config, original, dtype or np.dtype(np.float32))
+
+
+def _write_gguf_lora(model: Model, folder: Path, dtype: np.dtype | None) -> None:
+    from jgemma.formats.gguf.writing import write_adapter
+
+    write_adapter(folder / _GGUF_FILES["gguf-lora"], _adapters_alone(model)[0], model.config)
+
+
+def _write_gguf(model: Model, folder: Path, dtype: np.dtype | None, quantize: str | None) -> None:
+    from jgemma.formats.gguf import vocabulary, writing
+
+    source, base = _base(model)
+    if model.tokenizer is None:
+        raise JGemmaError("A GGUF holds its tokenizer, and this model has none.")
+    merged = Merged(
+        base, factors.extract(model.decoder), np.dtype(np.float32) if quantize else dtype
+    )
+    home = next(
+        x.parent for x in source.companions if x.name in ("tokenizer.json", "tokenizer.model")
+    )
+    values = vocabulary.metadata(model.tokenizer, home, model.config.vocab_size)
+    stored = {name: base.naming(name) for name in names.listed(model.decoder)}
+    config = dataclasses.replace(model.config, tied_head=model.decoder.lm_head is None)
+    writing.write_model(folder / _GGUF_FILES["gguf"], merged, stored, config, values, quantize)
+    stops = [model.tokenizer.decode([id], keep_control=True) for id in model.tokenizer.stop_ids]
+    (folder / "Modelfile").write_text(
+        writing.modelfile(_GGUF_FILES["gguf"], stops, source.generation)
+    )
+
+
+def _adapters_alone(
+    model: Model,
+) -> tuple[dict[str, factors.Factors], tuple[str | None, str | None]]:
+    """The adapters, and the name and revision of the base that they go with."""
     if not (adapters := factors.extract(model.decoder)):
         raise JGemmaError('This model has no adapters to export. Use format="hf" or "orbax".')
-    original: tuple[str | None, str | None] = (None, None)
-    if model.source is not None:
-        source, base = _base(model)
-        if base.changed:
-            raise JGemmaError(
-                f"The base weights are no longer those of {source.name} ({some(base.changed)}), "
-                'so the adapters alone would not give this model. Use format="hf" or "orbax".'
-            )
-        if source.quantize:
-            say(
-                f"These adapters go with {source.name} in {source.quantize}. On its 16-bit weights "
-                'they give slightly different results; format="hf" gives this model exactly.'
-            )
-        original = _original(source, base)
-    peft.write(folder, adapters, model.config, original, dtype or np.dtype(np.float32))
+    if model.source is None:
+        return adapters, (None, None)
+    source, base = _base(model)
+    if base.changed:
+        raise JGemmaError(
+            f"The base weights are no longer those of {source.name} ({some(base.changed)}), "
+            'so the adapters alone would not give this model. Use format="hf" or "orbax".'
+        )
+    if source.quantize:
+        say(
+            f"These adapters go with {source.name} in {source.quantize}. On its 16-bit weights "
+            'they give slightly different results; format="hf" gives this model exactly.'
+        )
+    return adapters, _original(source, base)
 
 
 def _base(model: Model) -> tuple[Source, Current]:
@@ -146,4 +209,10 @@ def _original(source: Source, base: Current) -> tuple[str, str | None]:
     return source.name, source.revision
 
 
-_WRITERS = {"hf": _write_hf, "peft": _write_peft, "orbax": _write_orbax}
+_WRITERS: dict[str, Callable[..., None]] = {
+    "hf": _write_hf,
+    "peft": _write_peft,
+    "orbax": _write_orbax,
+    "gguf": _write_gguf,
+    "gguf-lora": _write_gguf_lora,
+}

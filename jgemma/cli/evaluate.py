@@ -1,5 +1,9 @@
 """`jgemma evaluate`."""
 
+from typing import Annotated
+
+from typer import Option
+
 import jgemma
 from jgemma.cli import options
 
@@ -8,6 +12,7 @@ def command(
     model: options.ModelName,
     data: options.DataPath,
     max_length: options.RowLength = None,
+    windows: Annotated[int | None, Option(help="Of a .txt file, score this many.")] = None,
     json: options.Json = False,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
@@ -22,7 +27,7 @@ def command(
     from jgemma.data import check
 
     check(data)
-    result = jgemma.evaluate(options.load(arguments), data, max_length=max_length)
+    result = jgemma.evaluate(options.load(arguments), data, max_length=max_length, windows=windows)
     if json:
         options.print_json(result)
     else:

@@ -10,26 +10,28 @@ from jgemma.cli import options
 
 def command(
     model: options.ModelName,
-    out: Annotated[str, Argument(metavar="OUT", help="The folder to write.")],
-    format: Annotated[str, Option(help="hf (merged weights), peft or orbax.")] = "hf",
+    out: Annotated[str, Argument(metavar="OUT", help="The folder, or .gguf file, to write.")],
+    format: Annotated[str, Option(help="hf (merged), peft, orbax, gguf or gguf-lora.")] = "hf",
     dtype: Annotated[str | None, Option(help="The default is the type that was stored.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT and its files.")] = False,
     json: options.Json = False,
-    quantize: options.Quantize = None,
+    quantize: Annotated[str | None, Option(help="For gguf, such as q8_0 or q4_k_m.")] = None,
     mesh: options.Mesh = None,
     hosts: options.Hosts = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
     token: options.Token = None,
 ) -> None:
-    """Write a model for transformers, PEFT or Orbax."""
+    """Write a model for transformers, PEFT, Orbax or llama.cpp."""
     arguments = locals()
     from jgemma.api.exporting import check_export
 
-    check_export(out, format, dtype, overwrite)
+    check_export(out, format, dtype, quantize, overwrite)
     # Exports are made from the stored tensors, so the smallest type in memory loses nothing.
-    loaded = options.load(arguments, dtype="bfloat16")
-    folder = jgemma.export(loaded, out, format=format, dtype=dtype, overwrite=overwrite)
+    loaded = options.load(arguments, dtype="bfloat16", quantize=None)
+    folder = jgemma.export(
+        loaded, out, format=format, dtype=dtype, quantize=quantize, overwrite=overwrite
+    )
     if json:
         options.print_json({"out": str(folder), "format": format})
     else:

@@ -14,6 +14,8 @@ from jgemma.config.fields import Fields
 class Rope:
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     """Radians for each position, one for each pair of a head's features."""
+    base: float = 0.0
+    """Theta, from which the frequencies were made."""
     magnitude: float = 1.0
     """Scales the cosines and sines."""
     reach: int = 0
@@ -38,7 +40,9 @@ def parse_rope(values: Mapping[str, Any], head_size: int, context_length: int) -
     # Rounded where transformers rounds: a last bit of frequency shows at position 100,000.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     periods = (fields.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
-    return scale(fields, periods, context_length)
+    return dataclasses.replace(
+        scale(fields, periods, context_length), base=fields.number("rope_theta")
+    )
 
 
 def _frequencies(values: np.ndarray) -> tuple[float, ...]:

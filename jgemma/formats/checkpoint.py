@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -67,14 +67,14 @@ def chunks(shape: tuple[int, ...]) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def read_ahead(checkpoint: Checkpoint, name: str, readers: Executor) -> Iterator[np.ndarray]:
-    """A tensor's runs of rows in order, with the next few being read meanwhile."""
-    pending: deque[Future[np.ndarray]] = deque()
-    for rows in chunks(checkpoint.tensors[name].shape):
-        pending.append(readers.submit(checkpoint.read, name, rows))
+def in_order(pool: Executor, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """As `pool.map`, but with only the next few results in memory."""
+    pending: deque[Future[Any]] = deque()
+    for item in items:
+        pending.append(pool.submit(work, item))
         if len(pending) > READERS:
             yield pending.popleft().result()
-    yield from (read.result() for read in pending)
+    yield from (each.result() for each in pending)
 
 
 def bits(array: np.ndarray) -> np.ndarray:

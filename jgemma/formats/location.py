@@ -13,6 +13,7 @@ from jgemma.errors import JGemmaError
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 RUN_MANIFEST = "run.json"
+GGUF_POINTER = "gguf.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_TIMEOUT = 10
@@ -58,11 +59,16 @@ def locate(
         if revision is not None:
             raise JGemmaError(f"{path} is a folder, which has no revisions. Leave `revision` out.")
         return _checked(Location(str(path), path, _files_in(path), token=token))
+    if path.is_file() and path.suffix.lower() == ".gguf":
+        from jgemma.formats.gguf.reading import unpacked
+
+        folder = unpacked(path)
+        return Location(str(path), folder, _files_in(folder))
     if path.exists():
         raise JGemmaError(f"{path} is a file. Name the folder that holds it and its {CONFIG}.")
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise JGemmaError(
-            f"There is no folder {path}. Check the path, or give a hub id such as "
+            f"There is no folder or GGUF file {path}. Check the path, or give a hub id such as "
             "google/gemma-3-1b-it."
         )
     return _on_hub(source, revision, token)

@@ -94,6 +94,10 @@ def weights(decoder: Decoder) -> Iterator[Weight]:
                 yield Weight(variable, (Part(name, variable.get_value().shape),))
 
 
+def listed(decoder: Decoder) -> list[str]:
+    return [part.name for weight in weights(decoder) for part in weight.parts]
+
+
 def _fused(linear: Linear, parent: str, kind: str) -> Iterator[Part]:
     *groups, _, width, _ = linear.shape
     for part, _ in linear.parts:

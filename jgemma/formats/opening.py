@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,16 +11,23 @@ from flax import nnx
 from jgemma import hosts, lora
 from jgemma.config import Config
 from jgemma.errors import JGemmaError
-from jgemma.formats import bitsandbytes, hf, orbax
+from jgemma.folders import cache_folder
+from jgemma.formats import bitsandbytes, hf, names, orbax
 from jgemma.formats.checkpoint import StoredCheckpoint
 from jgemma.formats.current import Current
 from jgemma.formats.description import read_config
-from jgemma.formats.location import Location, locate
+from jgemma.formats.location import GGUF_POINTER, Location, locate
 from jgemma.formats.source import Source, fingerprint
 from jgemma.modules import Decoder
+from jgemma.text.files import read_json
 
 
 def open_weights(location: Location) -> StoredCheckpoint:
+    if GGUF_POINTER in location.files and location.folder.parent == cache_folder("gguf"):
+        from jgemma.formats.gguf.reading import Gguf
+
+        config, path = read_config(location), read_json(location.folder / GGUF_POINTER)["path"]
+        return Gguf(Path(path), config, names.listed(Decoder(config, "float32")))
     stored = orbax.Orbax(location) if orbax.MANIFEST in location.files else hf.read(location)
     return bitsandbytes.FourBit(stored) if bitsandbytes.is_4_bit(stored) else stored
 

@@ -4,6 +4,7 @@ The library checks each header. The bytes are moved here, as it can only write a
 wholly in memory, and what it maps stays resident until the file is closed.
 """
 
+import functools
 import json
 import math
 import struct
@@ -16,7 +17,7 @@ import numpy as np
 import safetensors
 
 from jgemma.errors import JGemmaError
-from jgemma.formats.checkpoint import READERS, Checkpoint, Tensor, bits, read_ahead
+from jgemma.formats.checkpoint import READERS, Checkpoint, Tensor, bits, chunks, in_order
 
 _TYPES = {
     "BOOL": np.dtype(bool),
@@ -97,5 +98,6 @@ def write(path: Path, checkpoint: Checkpoint, names: Sequence[str]) -> None:
     with path.open("wb") as file, ThreadPoolExecutor(READERS) as readers:
         file.write(_HEADER_SIZE.pack(len(text)) + text)
         for name in names:
-            for values in read_ahead(checkpoint, name, readers):
+            runs = chunks(checkpoint.tensors[name].shape)
+            for values in in_order(readers, functools.partial(checkpoint.read, name), runs):
                 file.write(bits(np.ascontiguousarray(values)).data)

@@ -30,6 +30,26 @@ def check_destination(out: Path, overwrite: bool, protected: Iterable[Path]) -> 
         )
 
 
+def check_file(out: Path, overwrite: bool, protected: Iterable[Path]) -> None:
+    if out in protected:
+        raise JGemmaError(f"{out} is what the model was loaded from. Export to another file.")
+    if out.is_dir() or (out.exists() and not overwrite):
+        raise JGemmaError(f"{out} exists. Choose another name, or overwrite=True (--overwrite).")
+
+
+@contextlib.contextmanager
+def staged_file(out: Path, name: str) -> Iterator[Path]:
+    """An empty folder beside `out`, whose file `name` takes its place if the block succeeds."""
+    with _scratch(out) as scratch:
+        yield Path(scratch)
+        Path(scratch, name).replace(out)
+
+
+def _scratch(out: Path) -> tempfile.TemporaryDirectory[str]:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent)
+
+
 def check_space(folder: Path, size: int) -> None:
     # Some network and bucket mounts report no size at all.
     if (usage := shutil.disk_usage(folder)).total and usage.free < size:
@@ -39,8 +59,7 @@ def check_space(folder: Path, size: int) -> None:
 @contextlib.contextmanager
 def staged(out: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder beside `out`, which takes its place if the block succeeds."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
+    with _scratch(out) as scratch:
         new = Path(scratch, "new")
         new.mkdir()
         yield new

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from jgemma.errors import JGemmaError
 from jgemma.text.files import named_tokens
 
-_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level vocabularies write a printable byte as itself, and number the rest from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -53,8 +53,9 @@ class JsonVocabulary:
         import tokenizers
 
         loaded = tokenizers.Tokenizer.from_file(str(path))
-        if changes := _overrides(loaded, settings):
-            spec = json.loads(path.read_bytes()) | changes
+        self.changes = _overrides(loaded, settings)
+        if self.changes:
+            spec = json.loads(path.read_bytes()) | self.changes
             loaded = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._byte_level = "ByteLevel" in _kinds(loaded.decoder)
         self._backend, self._encode_batch, added = _prepared(loaded)
@@ -142,7 +143,7 @@ class SentencePieces:
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:
-    byte = _BYTE_PIECE.fullmatch(piece)
+    byte = BYTE_PIECE.fullmatch(piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
 

@@ -160,6 +160,6 @@ def test_short_rows_use_the_stash_on_hopper(compiled_for):  # noqa: F811
     assert "attention_dkv_from_stash" in {x.name for x in kernels}
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(512, "bfloat16"), (64, "float32"), (64, "float16")])
+@pytest.mark.parametrize(("size", "dtype"), [(640, "bfloat16"), (64, "float32"), (64, "float16")])
 def test_other_inputs_go_to_xla(compiled_for, size, dtype):  # noqa: F811
     assert compiled_for(90)(gradients(None), *shapes(256, size, dtype)) == []

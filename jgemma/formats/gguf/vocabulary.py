@@ -1,0 +1,195 @@
+"""A tokenizer as a GGUF's metadata, and back."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+
+from jgemma.errors import JGemmaError
+from jgemma.text import Tokenizer
+from jgemma.text.files import read_settings, read_templates
+from jgemma.text.vocabulary import BYTE_PIECE, JsonVocabulary
+
+_KEY = "tokenizer.ggml."
+_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# What comes before the bytes are mapped, by llama.cpp's name for each way of splitting text.
+_SPLITS: dict[str, list[Any]] = {
+    "gpt-2": [],
+    "smollm": [{"type": "Digits", "individual_digits": True}],
+    "llama-bpe": [
+        {
+            "type": "Split",
+            "pattern": {"Regex": _LLAMA3_WORDS},
+            "behavior": "Isolated",
+            "invert": False,
+        }
+    ],
+}
+
+
+def metadata(tokenizer: Tokenizer, folder: Path, rows: int) -> dict[str, Any]:
+    """For a table of `rows` tokens. `folder` holds the tokenizer's files."""
+    vocabulary, control = tokenizer.codec.vocabulary, tokenizer.codec.control
+    if isinstance(vocabulary, JsonVocabulary):
+        pieces, values = _from_json(
+            json.loads((folder / "tokenizer.json").read_bytes()) | vocabulary.changes
+        )
+    else:
+        pieces, values = _from_sentencepiece(folder / "tokenizer.model")
+    tokens = [pieces.get(id, f"[PAD{id}]") for id in range(rows)]
+    kinds = [
+        TokenType.UNUSED
+        if id not in pieces
+        else TokenType.BYTE
+        if BYTE_PIECE.fullmatch(token)
+        else TokenType.NORMAL
+        for id, token in enumerate(tokens)
+    ]
+    for token, id in vocabulary.added.items():
+        if id < rows and token in control:
+            tokens[id], kinds[id] = token, TokenType.CONTROL
+        elif id < rows:  # llama.cpp looks for these in the raw text.
+            tokens[id], kinds[id] = token.replace("▁", " "), TokenType.USER_DEFINED
+    if "scores" in values:
+        values["scores"] = [float(values["scores"].get(id, -1e9)) for id in range(rows)]
+    values |= {"tokens": tokens, "token_type": list(map(int, kinds))}
+    values |= {
+        "add_bos_token": tokenizer.bos_id is not None,
+        "add_space_prefix": tokenizer.codec.adds_space,
+    }
+    for ours, theirs in _NAMED.items():
+        values[f"{theirs}_token_id"] = vocabulary.added.get(
+            vocabulary.names.get(f"{ours}_token", "")
+        )
+    values["eot_token_id"] = next((id for id in tokenizer.stop_ids if id != tokenizer.eos_id), None)
+    template = read_templates(folder, read_settings(folder)).get("default")
+    keyed = {_KEY + key: x for key, x in values.items()} | {"tokenizer.chat_template": template}
+    return {key: value for key, value in keyed.items() if value is not None}
+
+
+def _from_json(spec: Mapping[str, Any]) -> tuple[dict[int, str], dict[str, Any]]:
+    model = spec["model"]
+    if model["type"] != "BPE":
+        raise JGemmaError(f"A GGUF of these families needs a BPE tokenizer, not {model['type']}.")
+    pieces = {id: token for token, id in model["vocab"].items()}
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    if model.get("byte_fallback"):  # SentencePiece makes the piece with the best score first.
+        ranked = reversed(list(enumerate(merges)))
+        return pieces, {
+            "model": "llama",
+            "pre": "default",
+            "scores": {model["vocab"]["".join(x)]: -n for n, x in ranked},
+        }
+    steps = spec["pre_tokenizer"].get("pretokenizers", [None])[:-1]
+    if (pre := next((name for name, known in _SPLITS.items() if known == steps), None)) is None:
+        raise JGemmaError("This tokenizer splits text in a way that jgemma cannot name in a GGUF.")
+    return pieces, {"model": "gpt2", "pre": pre, "merges": [" ".join(pair) for pair in merges]}
+
+
+def _from_sentencepiece(path: Path) -> tuple[dict[int, str], dict[str, Any]]:
+    import sentencepiece
+
+    model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    ids = list(range(len(model)))
+    scores = dict(enumerate(model.get_score(ids)))
+    return dict(enumerate(model.id_to_piece(ids))), {
+        "model": "llama",
+        "pre": "default",
+        "scores": scores,
+    }
+
+
+def files(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The JSON files of a Hugging Face tokenizer that gives llama.cpp's ids."""
+    own = {key.removeprefix(_KEY): x for key, x in values.items() if key.startswith(_KEY)}
+    if not (tokens := own.get("tokens")):
+        return {}
+    ids = {token: id for id, token in enumerate(tokens)}
+    named = {
+        f"{ours}_token": tokens[own[key]]
+        for ours, x in _NAMED.items()
+        if (key := f"{x}_token_id") in own
+    }
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    whole = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
+    added = [
+        {"id": id, "content": token, "special": kind != TokenType.USER_DEFINED, **flags}
+        for id, (token, kind) in enumerate(zip(tokens, own["token_type"], strict=True))
+        if kind in whole and ids[token] == id
+    ]
+    spec = _byte_level(own) if own["model"] == "gpt2" else _sentencepiece(own, ids)
+    spec["model"] |= {"type": "BPE", "vocab": ids}
+    if own.get("add_bos_token", own["model"] != "gpt2" or own.get("pre") == "llama-bpe"):
+        bos, (first, second) = (
+            named["bos_token"],
+            ({"Sequence": {"id": x, "type_id": 0}} for x in "AB"),
+        )
+        start = {"SpecialToken": {"id": bos, "type_id": 0}}
+        spec["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, start, second],
+            "special_tokens": {bos: {"id": bos, "ids": [ids[bos]], "tokens": [bos]}},
+        }
+    settings = named | {"tokenizer_class": "PreTrainedTokenizerFast", "legacy": True}
+    if template := values.get("tokenizer.chat_template"):
+        settings["chat_template"] = template
+    stops = [own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own]
+    return {
+        "tokenizer.json": spec | {"version": "1.0", "added_tokens": added},
+        "tokenizer_config.json": settings,
+        "generation_config.json": {"eos_token_id": stops},
+    }
+
+
+def _byte_level(own: Mapping[str, Any]) -> dict[str, Any]:
+    if (pre := own.get("pre")) not in _SPLITS:
+        raise JGemmaError(
+            f"Its tokenizer is of the kind {pre!r}; jgemma reads {', '.join(_SPLITS)}."
+        )
+    whole_words = pre == "llama-bpe"
+    steps = [*_SPLITS[pre], _BYTE_LEVEL | {"use_regex": not whole_words}]
+    return {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": steps[-1],
+        "model": {"merges": _pairs(own["merges"]), "ignore_merges": whole_words},
+    }
+
+
+def _sentencepiece(own: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:
+    if own["model"] == "llama":
+        normal = (id for id, kind in enumerate(own["token_type"]) if kind == TokenType.NORMAL)
+        best_first = (own["tokens"][id] for id in sorted(normal, key=lambda id: -own["scores"][id]))
+        merges = [
+            [x[:at], x[at:]]
+            for x in best_first
+            for at in range(1, len(x))
+            if x[:at] in ids and x[at:] in ids
+        ]
+    else:
+        merges = _pairs(own["merges"])
+    adds_space = own.get("add_space_prefix", own["model"] == "llama")
+    mark = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    unmark = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
+    prepend = [{"type": "Prepend", "prepend": "▁"}] * adds_space
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": [*prepend, mark]},
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [unmark, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip],
+        },
+        "model": {"merges": merges, "byte_fallback": True},
+    }
+
+
+def _pairs(merges: Sequence[str]) -> list[list[str]]:
+    return [re.split("(?<=.) ", merge, maxsplit=1, flags=re.DOTALL) for merge in merges]

@@ -1,0 +1,178 @@
+"""Writing a model, or its adapters, for llama.cpp."""
+
+import contextlib
+import functools
+import json
+import math
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+
+from jgemma.config import Config
+from jgemma.errors import JGemmaError
+from jgemma.formats.checkpoint import READERS, Checkpoint, chunks, in_order
+from jgemma.formats.factors import Factors
+from jgemma.formats.gguf import architecture
+from jgemma.formats.gguf.names import place_of
+
+Kind = gguf.GGMLQuantizationType
+
+OWN_KINDS = ("f32", "f16", "bf16", "q8_0", "q4_0")
+K_QUANTS = ("q2_k", "q6_k", *(f"q{n}_k{x}" for n in (3, 4, 5) for x in ("", "_s", "_m")), "q3_k_l")
+_FLOATS = {"float16": Kind.F16, "bfloat16": Kind.BF16}
+# llama.cpp keeps these small matrices exact.
+_EXACT = ("ffn_gate_inp", "altup_correct_coef", "altup_predict_coef")
+_NEVER_IN_BLOCKS = ("altup", "laurel", "per_layer_model_proj")
+
+
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    kind: Kind
+    pieces: list[Callable[[], np.ndarray]]
+
+
+def check_kind(kind: str | None) -> None:
+    if kind is not None and kind not in (*OWN_KINDS, *K_QUANTS):
+        raise JGemmaError(
+            f"For GGUF, quantize is one of {', '.join(OWN_KINDS + K_QUANTS)}; not {kind!r}."
+        )
+    if kind in K_QUANTS and not shutil.which("llama-quantize"):
+        raise JGemmaError(
+            f"{kind} needs llama.cpp's llama-quantize on the PATH. q4_0 and q8_0 do not."
+        )
+
+
+def write_model(
+    path: Path,
+    weights: Checkpoint,
+    names: Mapping[str, str],
+    config: Config,
+    values: Mapping[str, Any],
+    kind: str | None,
+) -> None:
+    """`names` gives each of the decoder's tensors its name in `weights`."""
+    if kind in K_QUANTS:
+        write_model(whole := path.with_suffix(".whole"), weights, names, config, values, None)
+        result = subprocess.run(
+            ["llama-quantize", whole, path, str(kind)], capture_output=True, text=True
+        )
+        whole.unlink()
+        if result.returncode:
+            raise JGemmaError(f"llama-quantize failed: {result.stderr.strip()[-300:]}")
+        return
+    entries = dict(_entries(weights, names, config, kind))
+    architecture.check_faithful(config, {name: entry.shape for name, entry in entries.items()})
+    own, slowing = architecture.metadata(config)
+    if slowing is not None:
+        entries[architecture.FREQUENCIES] = _whole(slowing)
+    main = Kind[kind.upper()] if kind else entries["blk.0.ffn_up.weight"].kind
+    file_type = gguf.LlamaFileType["ALL_F32" if main == Kind.F32 else f"MOSTLY_{main.name}"]
+    general = {"general.type": "model", "general.file_type": int(file_type)}
+    general["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+    _write(path, config, {**general, **own, **values}, entries)
+
+
+def _entries(
+    weights: Checkpoint, names: Mapping[str, str], config: Config, kind: str | None
+) -> Iterator[tuple[str, _Entry]]:
+    def piece(stored: str, rows: slice, shift: float, order: Any = slice(None)) -> np.ndarray:
+        return (weights.read(stored, rows).astype(np.float32) + np.float32(shift))[order]
+
+    stacks: dict[str, list[Any]] = {}
+    for name, stored in names.items():
+        place, (shape, dtype) = place_of(name, config), weights.tensors[stored]
+        pieces: list[Any] = [
+            functools.partial(piece, stored, rows, place.shift) for rows in chunks(shape)
+        ]
+        if place.head_size:
+            order = np.argsort(place.rows_there(np.arange(shape[0])))
+            pieces = [functools.partial(piece, stored, slice(None), 0, order)]
+        if place.index is not None:
+            stacks.setdefault(place.name, []).extend(pieces)
+            shape, pieces = (place.index + 1, *shape), stacks[place.name]
+        if place.name == "per_layer_token_embd.weight":  # Tokens with no row use the first.
+            spare, shape = config.vocab_size - shape[0], (config.vocab_size, shape[1])
+            pieces += [functools.partial(piece, stored, slice(1), 0, [0] * spare)] * bool(spare)
+        wanted = Kind[kind.upper()] if kind else _FLOATS.get(dtype.name, Kind.F32)
+        yield place.name, _Entry(shape, _kind_for(place.name, shape, wanted), pieces)
+    # llama.cpp asks Gemma 3n for keys and values that it never uses.
+    for index in range(len(config.cached_layers), len(config.layers)) if config.streams > 1 else ():
+        layer = config.layers[index]
+        zeros = np.zeros((layer.kv_heads * layer.head_size, config.hidden_size), np.float32)
+        yield from ((f"blk.{index}.attn_{x}.weight", _whole(zeros, Kind.F16)) for x in "kv")
+        yield f"blk.{index}.attn_k_norm.weight", _whole(zeros[: layer.head_size, 0])
+
+
+def _kind_for(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
+    if len(shape) == 1 or any(word in name for word in _EXACT):
+        return Kind.F32
+    if wanted in (Kind.Q4_0, Kind.Q8_0):
+        if shape[-1] % 32 or any(word in name for word in _NEVER_IN_BLOCKS):
+            return Kind.F16
+        if name in ("token_embd.weight", "output.weight"):  # The head is the most easily harmed.
+            return Kind.Q8_0
+    return wanted
+
+
+def write_adapter(path: Path, adapters: Mapping[str, Factors], config: Config) -> None:
+    entries = {}
+    for name, (a, b, alpha) in adapters.items():
+        place = place_of(f"{name}.weight", config)
+        b = b[np.argsort(place.rows_there(np.arange(len(b))))] * np.float32(alpha / len(a))
+        entries |= {f"{place.name}.lora_a": _whole(a), f"{place.name}.lora_b": _whole(b)}
+    # Ranks may differ, so each scale is folded in. An alpha of 0 tells llama.cpp to apply none.
+    values = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
+    _write(path, config, values, entries)
+
+
+def modelfile(file: str, stops: list[str], generation: Mapping[str, Any]) -> str:
+    """For `ollama create`, which takes the chat template from the GGUF."""
+    sampling = {
+        x: generation[x] for x in ("temperature", "top_k", "top_p", "min_p") if x in generation
+    }
+    settings = [*(("stop", stop) for stop in stops), *sampling.items()]
+    return f"FROM ./{file}\n" + "".join(
+        f"PARAMETER {name} {json.dumps(x)}\n" for name, x in settings
+    )
+
+
+def _whole(array: np.ndarray, kind: Kind = Kind.F32) -> _Entry:
+    return _Entry(array.shape, kind, [lambda: array])
+
+
+def _write(
+    path: Path, config: Config, values: Mapping[str, Any], entries: Mapping[str, _Entry]
+) -> None:
+    writer = gguf.GGUFWriter(path, architecture.name_of(config))
+    for key, value in values.items():
+        kind = gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
+    for name, (shape, stored, _) in entries.items():
+        block, size = gguf.GGML_QUANT_SIZES[stored]
+        writer.add_tensor_info(
+            name, shape, np.dtype(np.float32), math.prod(shape) // block * size, stored
+        )
+    with contextlib.closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+    def encoded(name: str, piece: Callable[[], np.ndarray]) -> np.ndarray:
+        values = piece()
+        if entries[name].kind == Kind.F16 and np.abs(values).max() > np.finfo(np.float16).max:
+            raise JGemmaError(f"{name} overflows float16. Use bf16.")
+        return np.ascontiguousarray(gguf.quantize(values, entries[name].kind))
+
+    # The library's writer takes whole tensors, and a table can be many gigabytes in float32.
+    with path.open("ab") as file, ThreadPoolExecutor(READERS) as pool:
+        for name, entry in entries.items():
+            file.write(bytes(-file.tell() % writer.data_alignment))
+            for data in in_order(pool, functools.partial(encoded, name), entry.pieces):
+                file.write(data.data)
+        file.write(bytes(-file.tell() % writer.data_alignment))
