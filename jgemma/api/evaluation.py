@@ -9,7 +9,7 @@ import numpy as np
 import rich.progress
 
 from jgemma import backend, sharding
-from jgemma.api.examples import examples_for
+from jgemma.api.examples import examples_for, with_images
 from jgemma.api.model import Model
 from jgemma.console import console
 from jgemma.data import Data, batches, length_limit, pack, windows
@@ -28,13 +28,13 @@ def evaluate(
     A .txt file is scored as llama.cpp does it, in windows of `max_length` (512), of which
     `windows` limits the number.
     """
-    rows = _rows(Model.required(model, "evaluate"), data, max_length, windows)
+    rows, images = _rows(Model.required(model, "evaluate"), data, max_length, windows)
     length = len(rows[0].tokens)
     work = batches(
         rows,
         default_batch_size(length, len(rows), sharding.ways(model.decoder.mesh, *sharding.ROWS)),
     )
-    sums = []
+    work, sums = with_images(work, model, images), []
     for index in rich.progress.track(
         range(len(work)),
         "Evaluating",
@@ -55,11 +55,13 @@ def _rows(model: Model, data: Data, max_length: int | None, most: int | None) ->
         raise JGemmaError(f"windows is a count of 1 or more, for a .txt file; not {most!r}.")
     if not is_text or model.tokenizer is None:
         examples = examples_for(model, data, max_length)
-        return pack(examples, length=row_length(examples, examples.summary.max_length), seed=None)
+        return pack(
+            examples, length=row_length(examples, examples.summary.max_length), seed=None
+        ), examples.images
     import grain
 
     context = model.config.context_length
     length = length_limit(max_length or min(windows.DEFAULT_WINDOW, context), context)
     rows = windows.windows(Path(data).expanduser(), model.tokenizer, length, most)  # type: ignore[arg-type]
     model.check_ids(max(row.tokens.max() for row in rows))
-    return grain.MapDataset.source(rows)
+    return grain.MapDataset.source(rows), ()

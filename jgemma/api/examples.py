@@ -1,6 +1,8 @@
 """A user's data, tokenised for one model and checked against it."""
 
 import datetime
+from collections.abc import Sequence
+from typing import Any
 
 from jgemma.api.model import Model
 from jgemma.console import say
@@ -21,3 +23,10 @@ def examples_for(
         )
     say(str(examples.summary))
     return examples
+
+
+def with_images(batches: Any, model: Model, images: Sequence[Any]) -> Any:
+    """The batches, with the embeddings of their images if the data has any."""
+    if not images:
+        return batches
+    return batches.map(lambda batch: batch._replace(embeddings=model.see(batch.tokens, images)))

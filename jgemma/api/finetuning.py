@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jgemma import hosts, lora, sharding
-from jgemma.api.examples import examples_for
+from jgemma.api.examples import examples_for, with_images
 from jgemma.api.loading import check_quantize, default_mesh, weight_type
 from jgemma.api.model import Model
 from jgemma.config import Config
@@ -55,6 +55,7 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
         if run.manifest and not chosen.batch_size:  # The default depends on the devices.
             chosen = dataclasses.replace(chosen, batch_size=run.manifest["schedule"]["batch_size"])
         schedule, batches = lay_out(examples, chosen, sharding.ways(decoder.mesh, *sharding.ROWS))
+        batches = with_images(batches, model, examples.images)
         manifest = _manifest(model, chosen, schedule, examples, date, tuner)
         run.check_continues(manifest)
         if run.last_step:
@@ -66,7 +67,7 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
                 say(f"Going on from step {run.last_step}.")
             say(f"Compiling for {Model(decoder).kernels}.")
             start = time.perf_counter()
-            fitted = tuner.fit(schedule.batch_size, schedule.length)
+            fitted = tuner.fit(schedule.batch_size, schedule.length, batches[0])
             say(f"{fitted} Compiled in {time.perf_counter() - start:.0f} s.")
             run.begin(manifest)
             _keep_adapter_files(model, folder)

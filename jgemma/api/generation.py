@@ -52,6 +52,7 @@ def generate(
     seed: int | None = None,
     chat: bool | None = None,
     tools: Tools | None = None,
+    thinking: bool | None = None,
     logprobs: bool = False,
     top_logprobs: int = 0,
     n: int | None = None,
@@ -70,6 +71,7 @@ def generate(
         stop: Strings and token ids that end a reply, beside the model's own stop tokens.
         seed: With one, a prompt gets the same reply whatever else is in the batch.
         chat: Whether text is a user's message. By default it is, if there is a chat template.
+        thinking: Whether Gemma 4 thinks first. Its thoughts are the result's `reasoning`.
         logprobs: Report each new token's log-probability.
         top_logprobs: Also report this many of the likeliest tokens at each step.
         n: Give a list of this many samples in place of each `Completion`.
@@ -89,6 +91,7 @@ def generate(
         repetition_penalty=repetition_penalty,
         stop=stop,
         seed=seed,
+        thinking=thinking,
         logprobs=logprobs,
         top_logprobs=top_logprobs,
     )
@@ -228,8 +231,8 @@ class Chat:
         self._engine: Engine | None = None
         self._stream: Stream | None = None
 
-    def send(self, text: str) -> Stream:
-        """The reply to a user's message. A reply that is still open ends where it is."""
+    def send(self, text: str | Sequence[Mapping[str, Any]]) -> Stream:
+        """The reply to a user's text or parts. A reply that is still open ends where it is."""
         if self._stream:
             self._stream.close()
         model, message = self._model, {"role": "user", "content": text}
@@ -266,7 +269,7 @@ def request_of(
 ) -> Request:
     """With `fit`, it is checked against the model's context."""
     request = request_for(
-        prompt, model.config, model.tokenizer, model.check_ids, settings, chat, tools
+        prompt, model.config, model.tokenizer, model.check_ids, settings, chat, tools, model.see
     )
     if fit:
         request.check_fits(model.config.context_length)

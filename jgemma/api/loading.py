@@ -195,7 +195,10 @@ def _base_of(adapter: Location) -> Location:
 def _tokenizer(base: Location, adapter: Location | None) -> text.Tokenizer | None:
     home = description.tokenizer_home(base, adapter)
     home.fetch(text.FILES)
-    return text.Tokenizer.from_folder(home.folder)
+    tokenizer = text.Tokenizer.from_folder(home.folder)
+    if tokenizer and (vision := description.read_vision(base)):
+        tokenizer.see(vision)
+    return tokenizer
 
 
 def _limited(config: Config, max_length: int | None) -> Config:

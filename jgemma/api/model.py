@@ -1,5 +1,9 @@
 """What `load` returns."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +13,14 @@ from jaxtyping import Array, Float
 
 from jgemma import backend, lora, sharding
 from jgemma.config import Config
+from jgemma.config.vision import Vision
 from jgemma.errors import JGemmaError
+from jgemma.formats.opening import reopen
 from jgemma.formats.source import Source
 from jgemma.modules import Decoder, Recompute
 from jgemma.ops.quantized import Quantized
 from jgemma.text import Tokenizer
+from jgemma.vision import Eye
 
 
 class Model(nnx.Module):
@@ -62,6 +69,13 @@ class Model(nnx.Module):
             raise JGemmaError(f"Token ids must be [batch, length], not {np.shape(tokens)}.")
         return _hidden(self.decoder, ids, *placed, recompute=recompute)
 
+    def see(self, tokens: np.ndarray, images: Sequence[Any]) -> np.ndarray:
+        """The embeddings of the images among `tokens`. The tower is loaded on first use."""
+        if self.source is None or self.tokenizer is None or self.tokenizer.vision is None:
+            raise JGemmaError("This model has no vision tower.")
+        eye = _eye(self.source, self.tokenizer.vision, self.decoder.dtype, self.config.hidden_size)
+        return eye.embeddings(tokens, images)
+
     def check_ids(self, tokens: ArrayLike) -> None:
         """Refuse ids that have no embedding; on a device, they would not raise."""
         ids, size = np.asarray(tokens), self.config.vocab_size
@@ -83,6 +97,11 @@ class Model(nnx.Module):
         return f"Model({self.config.family}, {size}, {types}; {self.kernels})"
 
     __str__ = __repr__
+
+
+@functools.lru_cache(maxsize=1)
+def _eye(source: Source, vision: Vision, dtype: Any, size: int) -> Eye:
+    return Eye(vision, reopen(source)[0], dtype, size)
 
 
 _hidden = jax.jit(Decoder.__call__, static_argnames="recompute")

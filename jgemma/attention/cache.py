@@ -170,6 +170,7 @@ class PackedCache(NamedTuple):
 
     cache: KVCache
     slots: Int[Array, " T"]
+    positions: Int[Array, " T"]
     ends: Int[Array, " T"]
     """How long each token's sequence is after this chunk."""
 
@@ -178,14 +179,14 @@ class PackedCache(NamedTuple):
     ) -> tuple[Array, Self]:
         cache = self.cache
         q, k, v, start, end = (x[:, 0] for x in (q, k, v, *spans))
-        positions, reach = end - 1, cache.window or cache.capacity
+        positions, reach = self.positions, cache.window or cache.capacity
         past = cache.read(self.slots[0], positions[0] + jnp.arange(-reach, 0))
         keys, values = (
             jnp.concatenate([old, cache.rounded(new)]).astype(q.dtype)[None]
             for old, new in zip(past, (k, v), strict=True)
         )
-        stop = reach + 1 + jnp.arange(len(q))
-        moved = Spans((stop - (end - start))[None], stop[None])
+        shift = reach + jnp.arange(len(q)) - positions
+        moved = Spans((start + shift)[None], (end + shift)[None])
         mixed = attend(q[None], keys, values, moved, scale=scale, softcap=softcap)
         # Depending on the result puts the write after the read, or XLA would copy every slot.
         survives = (positions >= self.ends - cache.capacity) & ~jnp.isnan(mixed[0, :, 0, 0])

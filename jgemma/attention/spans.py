@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jgemma.errors import JGemmaError
 
@@ -32,6 +32,12 @@ def segment_spans(segments: Int[Array, "B T"], *, window: int | None = None) -> 
     opens_run = segments != jnp.roll(segments, 1, axis=1)
     start = lax.cummax(jnp.where(opens_run, index, 0), axis=1)
     return _windowed(jnp.where(segments == 0, index + 1, start), index + 1, window)
+
+
+def reach_in_runs(inside: Bool[Array, "B T"]) -> Int[Array, "B T"]:
+    """How many tokens follow each one in its run of `inside`; 0 outside. Add it to a span's end."""
+    start, end = segment_spans(inside[:, ::-1].astype(jnp.int32))
+    return jnp.maximum(end - 1 - start, 0)[:, ::-1]
 
 
 def _windowed(start: Int[Array, "B T"], end: Int[Array, "B T"], window: int | None) -> Spans:

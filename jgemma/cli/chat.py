@@ -17,6 +17,7 @@ def command(
     repetition_penalty: options.RepetitionPenalty = None,
     stop: options.Stop = None,
     seed: options.Seed = None,
+    thinking: options.Thinking = None,
     draft: options.Draft = None,
     draft_tokens: options.DraftTokens = None,
     kv_cache: options.KvCache = None,
@@ -36,7 +37,9 @@ def command(
     loaded = options.load(arguments, max_length=max_length)
     chat = Chat(loaded, system, **options.sampling(arguments))
     opening = list(chat.messages)
-    say("/clear starts again, Ctrl-C cuts a reply short, and /exit or Ctrl-D leaves.")
+    images: list[str] = []
+    say("/image FILE shows one with your next message, /clear starts again,")
+    say("Ctrl-C cuts a reply short, and /exit or Ctrl-D leaves.")
     while True:
         if sys.stdin.isatty():
             console.print("> ", end="")
@@ -45,9 +48,12 @@ def command(
             return
         if line.strip() == "/clear":
             chat.messages[:] = opening
+        elif line.startswith("/image "):
+            images.append(line.removeprefix("/image ").strip())
         elif line.strip():
+            content, images = options.with_images(line.rstrip("\r\n"), images), []
             try:
-                options.print_pieces(chat.send(line.rstrip("\r\n")))
+                options.print_pieces(chat.send(content))
             except KeyboardInterrupt:
                 print()
             except JGemmaError as error:

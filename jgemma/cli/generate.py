@@ -22,6 +22,8 @@ def command(
     stop: options.Stop = None,
     seed: options.Seed = None,
     system: options.System = None,
+    image: Annotated[list[str] | None, Option(help="A file to show. May be repeated.")] = None,
+    thinking: options.Thinking = None,
     chat: Annotated[bool | None, Option(help="--no-chat continues the text as it is.")] = None,
     json: options.Json = False,
     draft: options.Draft = None,
@@ -39,8 +41,9 @@ def command(
     """Print the model's reply to a prompt."""
     arguments = locals()
     request: Any = sys.stdin.read() if prompt == "-" else prompt
-    if system is not None:
-        request = [{"role": "system", "content": system}, {"role": "user", "content": request}]
+    if system is not None or image:
+        request = [{"role": "user", "content": options.with_images(request, image or ())}]
+        request[:0] = [] if system is None else [{"role": "system", "content": system}]
     loaded = options.load(arguments, max_length=max_length)
     settings: dict[str, Any] = options.sampling(arguments) | {"chat": chat}
     if json:

@@ -41,6 +41,7 @@ Seed = Annotated[int | None, Option(help="Makes the random draws repeatable.")]
 Draft = Annotated[str | None, Option(help="A smaller model, or lookup, to guess tokens ahead.")]
 DraftTokens = Annotated[int | None, Option(help="How many to guess at a time. Default 3.")]
 KvCache = Annotated[str | None, Option(help="fp8 rounds the cached keys and values to 8 bits.")]
+Thinking = Annotated[bool | None, Option(help="Whether Gemma 4 thinks before it answers.")]
 System = Annotated[str | None, Option(help="A system message.")]
 
 _LOADING = ("dtype", "quantize", "mesh", "adapter", "revision", "token")
@@ -53,6 +54,7 @@ _SAMPLING = (
     "repetition_penalty",
     "stop",
     "seed",
+    "thinking",
 )
 
 
@@ -67,6 +69,12 @@ def load(arguments: dict[str, Any], **others: Any) -> "jgemma.Model":
     if "draft" in arguments:  # A verb that only generates.
         others["mesh"] = arguments["mesh"] or "tensor=-1"
     return jgemma.load(arguments["model"], **_pick(arguments, _LOADING) | others)
+
+
+def with_images(text: str, images: Iterable[str]) -> Any:
+    """A message's content."""
+    parts = [{"type": "image", "image": image} for image in images]
+    return [*parts, {"type": "text", "text": text}] if parts else text
 
 
 def sampling(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -225,7 +225,14 @@ def _multimodal(text: Callable[[Mapping[str, Any]], Config], values: Mapping[str
     inner = Fields(values.get("text_config") or {}, place="text_config ").values
     config = text(inner | {"model_type": values["model_type"]})
     tied = config.tied_head and values.get("tie_word_embeddings") is not False
-    return dataclasses.replace(config, tied_head=tied)
+    family = values["model_type"]
+    default = "vision" if family == "gemma4_unified" else None
+    on_sliding = inner.get("use_bidirectional_attention", default) == "vision"
+    layers = (
+        dataclasses.replace(x, two_way_images=family == "gemma3" or (on_sliding and bool(x.window)))
+        for x in config.layers
+    )
+    return dataclasses.replace(config, tied_head=tied, layers=tuple(layers))
 
 
 _gemma4_unified_text = functools.partial(_gemma4_text, defaults=_GEMMA4_UNIFIED)

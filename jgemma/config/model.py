@@ -21,6 +21,8 @@ class LayerConfig:
     borrows: int | None = None
     """The layer whose keys and values this one reads. Such layers come after all the others."""
     lends: bool = False
+    two_way_images: bool = False
+    """The tokens of an image see all of that image."""
     keys_are_values: bool = False
     """Values come from the keys' projection."""
     sparsity_cutoff: float | None = None

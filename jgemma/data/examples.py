@@ -2,20 +2,24 @@
 
 import datetime
 import hashlib
+import os
+import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jgemma.config.vision import Vision
 from jgemma.data.readers import Data, located, read_rows
 from jgemma.data.scoring import Draft, Scorer
 from jgemma.data.shapes import Document, Text, Tokens, recognise
 from jgemma.data.summary import Summary
 from jgemma.errors import JGemmaError
-from jgemma.text import Tokenizer
+from jgemma.text import Tokenizer, pictures
 
 _BATCH_CHARACTERS = 1 << 21
 _DEFAULT_LENGTH = 2048
@@ -34,6 +38,8 @@ class Examples:
     scored: np.ndarray
     offsets: np.ndarray
     summary: Summary
+    images: Sequence[Any] = ()
+    """Their tokens have negative ids, as `jgemma.text.pictures` numbers them."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -67,6 +73,8 @@ class Examples:
         digest = hashlib.sha256()
         for part in (self.offsets, self.tokens, self.scored):
             digest.update(part.data)
+        for image in map(pictures.data_of, self.images):
+            digest.update(image if isinstance(image, bytes) else image.tobytes())
         return digest.hexdigest()
 
 
@@ -95,23 +103,36 @@ def prepare(
     check(data)
     summary = Summary(max_length)
     tokens, scored, offsets = bytearray(), bytearray(), array("q", [0])
-    for example in stream_examples(data, tokenizer, summary, date):
+    images: list[Any] = []
+    for example in stream_examples(data, tokenizer, summary, date, images):
         tokens += example.tokens.data
         scored += example.scored.data
         offsets.append(len(scored))
     return Examples(
-        np.frombuffer(tokens, np.int32), np.frombuffer(scored, bool), np.array(offsets), summary
+        np.frombuffer(tokens, np.int32),
+        np.frombuffer(scored, bool),
+        np.array(offsets),
+        summary,
+        images,
     )
 
 
 def stream_examples(
-    data: Data, tokenizer: Tokenizer | None, summary: Summary, date: datetime.date | None
+    data: Data,
+    tokenizer: Tokenizer | None,
+    summary: Summary,
+    date: datetime.date | None,
+    images: list[Any] | None = None,
 ) -> Iterator[Example]:
-    """Examples in the data's order, counted in `summary` as they pass."""
+    """Examples in the data's order, counted in `summary` as they pass, and added to `images`."""
+    images = [] if images is None else images
     if summary.max_length < 2:
         raise JGemmaError(f"max_length must be at least 2, not {summary.max_length}.")
     bos_id = tokenizer.bos_id if tokenizer else None
     for place, row in _tokenised(_documents(data, summary), tokenizer, summary, date):
+        if row.images and tokenizer and tokenizer.vision:
+            with located(place):
+                row = _with_images(row, data, tokenizer.vision, images, summary.max_length)
         for example in _fitted(place, row, bos_id, summary):
             summary.examples += 1
             summary.tokens += len(example.tokens)
@@ -120,6 +141,21 @@ def stream_examples(
     if not summary.examples:
         lead = f"No row has a token to train on, with max_length={summary.max_length}."
         raise JGemmaError("\n".join([lead, *summary.notes()]))
+
+
+def _with_images(row: Tokens, data: Data, vision: Vision, images: list[Any], limit: int) -> Tokens:
+    home = Path(data).expanduser() if isinstance(data, str | os.PathLike) else Path()
+    home = home if home.is_dir() else home.parent
+    # A path is from the data's own folder.
+    sources = [
+        home / x if isinstance(x, str) and not re.match("data:|https?:|~", x) else x
+        for x in row.images
+    ]
+    tokens, counts = pictures.expanded(row.tokens, sources, vision, len(images))
+    if (tokens[limit:] < 0).any():
+        raise JGemmaError(f"The limit of {limit:,} tokens would cut an image. Raise max_length.")
+    images += sources
+    return Tokens(tokens, np.repeat(row.scored, counts) & (tokens >= 0))  # type: ignore[arg-type]
 
 
 def _documents(data: Data, summary: Summary) -> Iterator[tuple[str, Document]]:

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     positions: np.ndarray  # From 0 in each document.
     segments: np.ndarray  # 1, 2, ... for the documents of a row, and 0 for padding.
     labels: np.ndarray  # The next token, if it is scored and in the same document, or -1.
+    embeddings: Any = None  # `[batch, length, hidden]`, for data with images.
 
 
 def pack(
@@ -53,7 +54,7 @@ def _empty(*shape: int) -> Batch:
 
 def _stack(rows: Sequence[Batch], size: int) -> Batch:
     batch = _empty(size, len(rows[0].tokens))
-    for field, values in zip(batch, zip(*rows, strict=True), strict=True):
+    for field, values in zip(batch[:4], zip(*rows, strict=True), strict=False):
         field[: len(rows)] = values
     return batch
 

@@ -46,6 +46,8 @@ def _shown(example: Example, tokenizer: Tokenizer | None) -> Preview:
         pieces = [f" {id}" if index else str(id) for index, id in enumerate(tokens)]
     else:
         detokenizer = tokenizer.detokenizer(keep_control=True)
+        if tokenizer.vision:
+            tokens = [id if id >= 0 else tokenizer.vision.marks[1] for id in tokens]
         pieces = list(map(detokenizer.push, tokens))
         pieces[-1] += detokenizer.flush()
     runs = [

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer
 from jgemma.text.chat import Chat
 from jgemma.text.codec import BREAK, Encoded, escape
-from jgemma.text.messages import Message
+from jgemma.text.messages import Message, images_in
 
 _HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
 
@@ -50,7 +50,7 @@ class Scorer:
                 folded = chat.folds_tools(messages, tools)
                 return Draft(
                     chat.render(messages, tools, date=self._date),
-                    partial(self._replies, weights=weights),
+                    lambda x: self._replies(x, weights)._replace(images=images_in(messages)),
                     "with tools written as JSON text, as the template has none" if folded else "",
                 )
         raise TypeError(f"{type(document).__name__} has no text.")

@@ -2,14 +2,23 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jgemma.errors import JGemmaError
 from jgemma.text.codec import check_unicode
-from jgemma.text.messages import Message, Tools, brief, clean_messages, clean_tools, parsed
+from jgemma.text.messages import (
+    IMAGE,
+    Message,
+    Tools,
+    brief,
+    clean_messages,
+    clean_tools,
+    images_in,
+    parsed,
+)
 
 
 class Conversation(NamedTuple):
@@ -31,6 +40,8 @@ class Text(NamedTuple):
 class Tokens(NamedTuple):
     tokens: np.ndarray
     scored: np.ndarray | None
+    images: Sequence[Any] = ()
+    """One for each placeholder among the tokens."""
 
 
 Document = Conversation | Instruction | Text | Tokens
@@ -82,9 +93,26 @@ def _conversation(columns: Columns, turns: Any) -> Conversation:
             raise JGemmaError(
                 f"A message's `weight` must be 0 or 1, not {brief(message['weight'])}."
             )
+    _place_images(messages, columns.take("images", "image"))
     if messages[0]["role"] != "system":
         messages = [*_system(columns), *messages]
     return Conversation(messages, clean_tools(columns.take("tools", "functions")))
+
+
+def _place_images(messages: list[Message], column: Any) -> None:
+    """Give the row's own images to its empty image parts, or to its `<image>` tags."""
+    given = [] if column is None else list(column) if isinstance(column, list | tuple) else [column]
+    if given and not images_in(messages):
+        for message in messages:
+            message["images"] = [None] * message["content"].count("<image>")
+            message["content"] = message["content"].replace("<image>", IMAGE)
+    if (empty := sum(source is None for source in images_in(messages))) != len(given):
+        raise JGemmaError(
+            f"The row has {len(given)} images, and its messages have places for {empty}."
+        )
+    for message in messages:
+        if "images" in message:
+            message["images"] = [given.pop(0) if x is None else x for x in message["images"]]
 
 
 def _from_sharegpt(turn: Any) -> Any:

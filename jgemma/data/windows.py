@@ -7,6 +7,7 @@ import numpy as np
 from jgemma.data.packing import Batch
 from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer
+from jgemma.text.codec import escape
 
 DEFAULT_WINDOW = 512
 
@@ -14,9 +15,10 @@ DEFAULT_WINDOW = 512
 def windows(path: Path, tokenizer: Tokenizer, length: int, most: int | None) -> list[Batch]:
     """Rows that do not overlap. Each begins with BOS, and is scored on its second half."""
     try:
-        ids = tokenizer.encode(path.read_text(encoding="utf-8-sig").removesuffix("\n"))
+        text = path.read_text(encoding="utf-8-sig").removesuffix("\n")
     except (OSError, UnicodeDecodeError) as error:
         raise JGemmaError(f"Cannot read {path} as UTF-8 text: {error}.") from None
+    ids = tokenizer.encode(escape(text, tokenizer.codec.control_pattern))  # <unk> is only text.
     length = min(length, len(ids))
     if length < 4:
         raise JGemmaError(f"A window of {path} would hold {length} tokens, too few to score.")

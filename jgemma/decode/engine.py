@@ -153,7 +153,9 @@ class Engine:
         """Pack waiting prompts into one chunk, adding those that it completes to `ready`."""
         pieces: list[Piece] = []
         forks: list[tuple[int, int]] = []
-        room = size = self._pace.chunk_for(self._packable())
+        first = self._filling[0]
+        least = first.request.image_end(first.cached) - first.cached
+        room = size = max(self._pace.chunk_for(self._packable()), sizes.chunk_holding(least))
         source = None
         while self._filling:
             slot = self._filling[0]
@@ -163,7 +165,12 @@ class Engine:
             elif slot.unfilled:
                 if not room or (slot.cached and pieces):
                     break
-                count = min(slot.unfilled, room)
+                # A chunk never splits an image, whose tokens see each other.
+                if not (
+                    count := slot.request.cut_before(slot.cached + min(slot.unfilled, room))
+                    - slot.cached
+                ):
+                    break
                 pieces.append(Piece(slot.request, slot.index, slot.cached, slot.cached + count))
                 slot.cached, room = slot.cached + count, room - count
                 if slot.unfilled:

@@ -9,7 +9,8 @@ import numpy as np
 from jgemma.config import Config
 from jgemma.decode.request import Request, Settings
 from jgemma.errors import JGemmaError
-from jgemma.text import Tokenizer
+from jgemma.text import Tokenizer, pictures
+from jgemma.text.messages import clean_messages, images_in
 
 _FORMS = "A prompt is text, a list of messages, a list of token ids or an array of embeddings"
 
@@ -32,16 +33,23 @@ def request_for(
     tokenizer: Tokenizer | None,
     check_ids: Callable[[np.ndarray], None],
     settings: Settings,
-    chat: bool | None = None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat: bool | None,
+    tools: Sequence[Mapping[str, Any]] | None,
+    see: Callable[[np.ndarray, Sequence[Any]], np.ndarray],
 ) -> Request:
+    """`see` gives the embeddings of the images among some tokens."""
     is_messages = _is_list(prompt) and len(prompt) and isinstance(prompt[0], Mapping)
     if isinstance(prompt, str) or is_messages:
         if tokenizer is None:
             raise JGemmaError("This model has no tokenizer, so its prompts must be token ids.")
         if not prompt:
             raise JGemmaError("The prompt is empty. Give it some text.")
-        prompt = tokenizer.encode_prompt(prompt, chat=chat, tools=tools)
+        images = images_in(clean_messages(prompt)) if is_messages else []
+        prompt = tokenizer.encode_prompt(prompt, chat=chat, tools=tools, thinking=settings.thinking)
+        if images and tokenizer.vision:
+            tokens, _ = pictures.expanded(np.array(prompt, np.int32), images, tokenizer.vision)
+            Request(tokens).check_fits(config.context_length)
+            return Request(tokens, settings, see(tokens, images))
     elif tools:
         raise JGemmaError("Tools cannot be added to token ids or embeddings. Pass messages.")
     if not (_is_list(prompt) or hasattr(prompt, "ndim")):

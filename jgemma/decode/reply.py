@@ -23,6 +23,8 @@ class Completion:
     """Of each token, under the model's own distribution: before temperature and penalties."""
     top_logprobs: list[dict[int, float]] | None = None
     """The likeliest ids at each step, best first."""
+    reasoning: str | None = None
+    """What the model thought before it answered, which is not part of `text`."""
 
     def __str__(self) -> str:
         return self.text
@@ -68,6 +70,10 @@ class Reply:
         self._stops = StopStrings(request.settings.stop_strings)
         self._pieces: list[str] = []
         self._read = 0
+        self._tokenizer = tokenizer
+        self._marks = (tokenizer and tokenizer.thought_ids) or [None, None]
+        self._is_thinking = False
+        self._thought: list[int] = []
 
     def read(self) -> str:
         """The text that has become certain since the last call."""
@@ -84,12 +90,22 @@ class Reply:
             len(self.request.tokens),
             self.logprobs if settings.scored else None,
             self.top_logprobs if settings.top_logprobs else None,
+            self.reasoning,
         )
+
+    @property
+    def reasoning(self) -> str | None:
+        text = self._tokenizer.decode(self._thought) if self._tokenizer else ""
+        return text.removeprefix("thought").strip() or None  # It begins with its channel's name.
 
     def push(self, token: int) -> None:
         self.tokens.append(token)
         stopped = token in self.request.settings.stop_ids
-        if self._detokenizer and not stopped:
+        if token in self._marks:
+            self._is_thinking = token == self._marks[0]
+        elif self._is_thinking:
+            self._thought.append(token)
+        elif self._detokenizer and not stopped:
             self._pieces.append(self._stops.push(self._detokenizer.push(token)))
         if stopped or self._stops.found:
             self.finish("stop")

@@ -57,6 +57,7 @@ class Settings:
     stop_strings: tuple[str, ...] = ()
     logprobs: bool = False
     top_logprobs: int = 0
+    thinking: bool | None = None
 
     def __post_init__(self) -> None:
         for name in (*_FROM_CONFIG, "top_logprobs", *(() if self.seed is None else ["seed"])):
@@ -107,7 +108,7 @@ class Request:
     """One reply to one prompt."""
 
     tokens: np.ndarray
-    """The prompt's ids. Where one is -1, that row of `embeddings` is the input."""
+    """The prompt's ids. Where one is negative, that row of `embeddings` is the input."""
     settings: Settings = Settings()
     embeddings: np.ndarray | None = None
     sample: int = 0
@@ -124,6 +125,16 @@ class Request:
                 f"The prompt has {length:,} tokens, and the context limit is {limit:,} for prompt "
                 "and reply together. Shorten the prompt."
             )
+
+    def image_end(self, start: int) -> int:
+        """Where the image that begins at `start` ends, or `start` if none does."""
+        return start + int(np.argmax(self.tokens[start:] >= -1))
+
+    def cut_before(self, end: int) -> int:
+        """`end`, or the start of the image that it would split."""
+        while end and self.tokens[end] < -1 and self.tokens[end - 1] < -1:
+            end -= 1
+        return end
 
     def shares_prompt(self, other: "Request") -> bool:
         return self.tokens is other.tokens and self.adapter == other.adapter

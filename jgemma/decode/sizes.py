@@ -38,6 +38,11 @@ def pace_for(decoder: Decoder) -> Pace:
     return Pace(chunks=(128, 512, 2048), steps=8, most_slots=256)
 
 
+def chunk_holding(image_tokens: int) -> int:
+    """512 holds an image of the usual size, and is a size that accelerators use anyway."""
+    return image_tokens and max(_power_of_two(image_tokens), 512)
+
+
 def length_for(decoder: Decoder, tokens: int) -> int:
     """The cache length for sequences of up to `tokens`."""
     return min(max(_power_of_two(tokens), SHORTEST_CACHE), decoder.config.context_length)

@@ -108,9 +108,9 @@ def prefill(
 ) -> State:
     """Add a chunk to the caches."""
     decoder, depth = models.for_rows(chunk.adapters), len(models.target.config.cached_layers)
-    views = [PackedCache(cache, chunk.slots, chunk.ends) for cache in state.caches]
+    views = [PackedCache(cache, chunk.slots, chunk.positions, chunk.ends) for cache in state.caches]
     x, rest = (
-        _embed(decoder, chunk.tokens, embeddings),
+        decoder.embed(chunk.tokens, embeddings),
         (chunk.tokens[:, None], chunk.positions[:, None], chunk.lengths),
     )
     _, filled = decoder.extend(x[:, None], *rest, views[:depth], outputs=False)
@@ -137,7 +137,7 @@ def start(
     starts = cursors.remaining > 0
     inputs, cursors = jax.tree.map(
         lambda new, old: jnp.where(starts.reshape(-1, *[1] * (new.ndim - 1)), new, old),
-        (_embed(models.target, cursors.token, embeddings), cursors),
+        (models.target.embed(cursors.token, embeddings), cursors),
         (state.inputs, state.cursors),
     )
     return _pinned(models, state._replace(inputs=inputs, cursors=cursors))
@@ -204,13 +204,6 @@ def _pass(models: Models, state: State, allowed: Array) -> tuple[State, Choice, 
     remaining = jnp.where((stops & stands).any(-1), 0, cursors.remaining - count)
     cursors = cursors._replace(token=token, position=cursors.position + count, remaining=remaining)
     return State(caches + draft_caches, history, decoder.embed(token), cursors), choices, stands
-
-
-def _embed(decoder: Decoder, tokens: Array, embeddings: Array | None) -> Array:
-    x = decoder.embed(jnp.maximum(tokens, 0))
-    return (
-        x if embeddings is None else jnp.where(tokens[:, None] < 0, embeddings, x).astype(x.dtype)
-    )
 
 
 def _record(history: Array, slots: Array, positions: Array, tokens: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jgemma import text
 from jgemma.config import Config, parse_config
+from jgemma.config.vision import Vision, parse_vision
 from jgemma.errors import JGemmaError
 from jgemma.formats.location import CONFIG, Location
 from jgemma.text.files import read_json
@@ -17,11 +18,11 @@ GENERATION = "generation_config.json"
 
 _QUANTIZATION = "quantization_config"
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # In transformers 5 and 4.
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 # Listed by name, so that code and pickles are never downloaded or passed on.
 _OTHERS = (
     GENERATION,
-    "preprocessor_config.json",
-    "processor_config.json",
+    *_PROCESSORS,
     "video_preprocessor_config.json",
     "LICENSE",
     "LICENSE.txt",
@@ -43,6 +44,12 @@ def read_config(location: Location) -> Config:
         return parse_config(values)
     except JGemmaError as error:
         raise JGemmaError(f"Cannot load {location.name}. {error}") from None
+
+
+def read_vision(location: Location) -> Vision | None:
+    location.fetch([CONFIG, *_PROCESSORS])
+    older, newer = (read_json(location.folder / name) for name in _PROCESSORS)
+    return parse_vision(read_json(location.folder / CONFIG), newer.get("image_processor") or older)
 
 
 def is_4_bit(location: Location) -> bool:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jgemma import sharding
 from jgemma.attention import Spans, causal_spans, segment_spans
+from jgemma.attention.spans import reach_in_runs
 from jgemma.config import Config
 from jgemma.modules import layout, table
 from jgemma.modules.altup import AltUpBlock, StreamProjections
@@ -77,7 +78,7 @@ class Decoder(nnx.Module):
     @property
     def tables(self) -> list[nnx.Variable]:
         """The embeddings, and last the head. They may be in host memory."""
-        per_layer = self.per_layer and self.per_layer.embed_tokens_per_layer
+        per_layer = self.per_layer.embed_tokens_per_layer if self.per_layer else None
         return [
             table for table in (per_layer, self.embed_tokens, self.lm_head) if table is not None
         ]
@@ -92,7 +93,13 @@ class Decoder(nnx.Module):
         weights = (linear.weight.get_value() for linear in linears)
         return next((x.kind for x in weights if isinstance(x, Quantized)), None)
 
-    def embed(self, tokens: Int[Array, "*N"]) -> Float[Array, "*N D"]:
+    def embed(
+        self, tokens: Int[Array, "*N"], given: Float[Array, "*N D"] | None = None
+    ) -> Float[Array, "*N D"]:
+        """Where a token is negative, its embedding is `given`."""
+        if given is not None:
+            own = self.embed(jnp.maximum(tokens, 0))
+            return jnp.where(tokens[..., None] < 0, given, own).astype(own.dtype)
         x = table.look_up(self.embed_tokens, tokens, self.dtype)
         if not self.config.scale_embeddings:
             return x
@@ -108,8 +115,12 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "B T"]:
         """Of each label, with zero where it is negative. `chunk` rows of logits exist at a time."""
         head, in_fp8 = self.tables[-1], self.quantization == "fp8"
-        options = {"softcap": self.config.logit_softcap, "chunk": chunk, "allow_fp8": in_fp8}
-        score = functools.partial(table.log_probs, **options)
+        options: dict[str, Any] = {
+            "softcap": self.config.logit_softcap,
+            "chunk": chunk,
+            "allow_fp8": in_fp8,
+        }
+        score: Any = functools.partial(table.log_probs, **options)
         if self.mesh is None:
             return score(head, hidden, labels)
         specs = spec_of(head), sharding.TOKENS, sharding.TOKENS
@@ -123,34 +134,50 @@ class Decoder(nnx.Module):
         positions: Int[Array, "B T"] | None = None,
         segments: Int[Array, "B T"] | None = None,
         recompute: Recompute | None = None,
+        embeddings: Float[Array, "B T D"] | None = None,
     ) -> Float[Array, "B T D"]:
         """The last hidden states of whole rows.
 
         A run of equal `segments` is one document, and 0 is padding. Positions count from the
-        start of each document unless they are given.
+        start of each document unless they are given. Where a token is negative, `embeddings` has
+        the input; a run of those below -1 is an image.
         """
         segments = jnp.ones(tokens.shape, jnp.int32) if segments is None else segments
         run = functools.partial(Decoder._whole_rows, recompute=recompute)
         if self.mesh is None:
-            return run(self, tokens, positions, segments)
-        specs = layout.local_specs(self), *[P(sharding.ROWS)] * 3
-        rows = jax.tree.map(lambda x: sharding.padded(x, self.mesh), (tokens, positions, segments))
+            return run(self, tokens, positions, segments, embeddings)
+        specs = layout.local_specs(self), *[P(sharding.ROWS)] * 4
+        rows = jax.tree.map(
+            lambda x: sharding.padded(x, self.mesh), (tokens, positions, segments, embeddings)
+        )
         hidden = sharding.per_device(run, self.mesh, specs, sharding.TOKENS)(self, *rows)
         return hidden[: len(tokens), : tokens.shape[1]]
 
     def _whole_rows(
-        self, tokens: Array, positions: Array | None, segments: Array, recompute: Recompute | None
+        self,
+        tokens: Array,
+        positions: Array | None,
+        segments: Array,
+        embeddings: Array | None,
+        recompute: Recompute | None,
     ) -> Array:
         index = jnp.arange(tokens.shape[1])
         if positions is None:
             positions = index - segment_spans(segments).start
         last = index[-1] - segment_spans(segments[:, ::-1]).start[:, ::-1]
         lengths = jnp.take_along_axis(positions, last, axis=1, mode="clip") + 1
-        placements = self._place(positions, lengths, functools.partial(segment_spans, segments))
+        reach = None if embeddings is None else reach_in_runs(tokens < -1)
+        placements = self._place(
+            positions, lengths, functools.partial(segment_spans, segments), reach
+        )
         if sharding.size("sequence") > 1:
-            tokens, placements = jax.tree.map(sharding.own_tokens, (tokens, placements))
+            tokens, placements, embeddings = jax.tree.map(
+                sharding.own_tokens, (tokens, placements, embeddings)
+            )
         lent = [None] * len(self.config.cached_layers)
-        return self._through(self.embed(tokens), tokens, placements, lent, recompute=recompute)[0]
+        return self._through(
+            self.embed(tokens, embeddings), tokens, placements, lent, recompute=recompute
+        )[0]
 
     def extend(
         self,
@@ -192,7 +219,9 @@ class Decoder(nnx.Module):
         self, x: Array, tokens: Array, positions: Array, lengths: Array, caches: Any, outputs: bool
     ) -> Any:
         spans = functools.partial(causal_spans, positions)
-        placements = self._place(positions, lengths.reshape(len(x), -1), spans)
+        # In prefill, where no outputs are wanted, the rows are the tokens of one chunk.
+        reach = None if outputs else reach_in_runs(tokens.T < -1).T
+        placements = self._place(positions, lengths.reshape(len(x), -1), spans, reach)
         return self._through(x, tokens, placements[: None if outputs else len(caches)], caches)
 
     def _through(
@@ -233,12 +262,17 @@ class Decoder(nnx.Module):
         return run(block, stream, placement, following, cache)
 
     def _place(
-        self, positions: Array, lengths: Array, spans: Callable[..., Spans]
+        self, positions: Array, lengths: Array, spans: Callable[..., Spans], reach: Array | None
     ) -> list[Placement]:
         """One for each layer, computed once for each kind of layer."""
         rotation_for = functools.cache(lambda rope: rotation(rope, positions, lengths))
-        spans_for = functools.cache(lambda window: spans(window=window))
+
+        @functools.cache
+        def spans_for(window: int | None, two_way: bool) -> Spans:
+            start, end = spans(window=window)
+            return Spans(start, end + reach if two_way and reach is not None else end)
+
         return [
-            Placement(rotation_for(layer.rope), spans_for(layer.window))
+            Placement(rotation_for(layer.rope), spans_for(layer.window, layer.two_way_images))
             for layer in self.config.layers
         ]

@@ -1,5 +1,7 @@
 """The MLP layer."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -21,31 +23,32 @@ class Mlp(nnx.Module):
             {"gate_proj": 1, "up_proj": 1}, dtype, bias=bias, mlp=width, embed=embed
         )
         self.down = Linear({"down_proj": 1}, dtype, bias=bias, embed=embed, mlp=width)
-        self.width = width
         self.activation, self.cutoff = config.activation, layer.sparsity_cutoff
 
     def __call__(self, x: Float[Array, "B T D"], tile: int | None = None) -> Float[Array, "B T D"]:
-        activation, projections = (
-            self.activation,
-            (self.gate_up.projection(x), self.down.projection(x)),
-        )
-        cutoff, is_split, width = self.cutoff, "tensor" in self.down.weight.split, self.width
-
-        def mlp(rows: Array, pair: tuple[Projection, Projection]) -> Array:
-            if cutoff is None:
-                return gated_mlp(rows, pair[0], pair[1], activation)
-            hidden = jax.checkpoint(sparse_gate)(project(rows, pair[0]))
-            return project(hidden, pair[1])[:, 0]
-
-        def sparse_gate(wide: Float[Array, "N 2 F"]) -> Float[Array, "N F"]:
-            gate = wide[:, 0].astype(jnp.float32)
-            centred = gate - mean(gate)
-            kept = jax.nn.relu(centred - jnp.sqrt(mean(centred**2) + 1e-30) * cutoff)
-            return (jax.nn.gelu(kept) * wide[:, 1]).astype(wide.dtype)
-
-        def mean(values: Array) -> Array:
-            total = values.sum(-1, keepdims=True)
-            return (sharding.total(total, "tensor") if is_split else total) / width
-
+        if self.cutoff is None:
+            mlp = functools.partial(_dense, self.activation)
+        else:
+            mlp = functools.partial(_sparse, self.cutoff, "tensor" in self.down.weight.split)
+        projections = self.gate_up.projection(x), self.down.projection(x)
         y = tiled(mlp, x.reshape(-1, x.shape[-1]), projections, tile)
         return self.down.summed(y).reshape(x.shape)
+
+
+def _dense(activation: str, x: Array, pair: tuple[Projection, Projection]) -> Array:
+    return gated_mlp(x, pair[0], pair[1], activation)
+
+
+def _sparse(cutoff: float, is_split: bool, x: Array, pair: tuple[Projection, Projection]) -> Array:
+    def mean(values: Array) -> Array:
+        local = values.mean(-1, keepdims=True)
+        return sharding.total(local, "tensor") / sharding.size("tensor") if is_split else local
+
+    @jax.checkpoint
+    def gated(wide: Float[Array, "N 2 F"]) -> Float[Array, "N F"]:
+        gate = wide[:, 0].astype(jnp.float32)
+        centred = gate - mean(gate)
+        kept = jax.nn.relu(centred - jnp.sqrt(mean(centred**2) + 1e-30) * cutoff)
+        return (jax.nn.gelu(kept) * wide[:, 1]).astype(wide.dtype)
+
+    return project(gated(project(x, pair[0])), pair[1])[:, 0]

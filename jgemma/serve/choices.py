@@ -86,6 +86,7 @@ class ChatChoice(Choice):
         self._most_calls = 1 if body.parallel_tool_calls is False else None
         self._openers = StopStrings(calls.OPENERS if self._names else ())
         self._shown = 0
+        self._extra: dict[str, str] = {}
         self._calls: list[dict[str, Any]] = []
 
     def piece(self, update: Update) -> dict[str, Any]:
@@ -99,6 +100,9 @@ class ChatChoice(Choice):
             delta["tool_calls"] = [{"index": index} | call for index, call in enumerate(found)]
         elif self.finish_reason:
             self._shown = len(self._text)
+        if update.reasoning:
+            self._extra = {"reasoning_content": update.reasoning}
+        delta |= self._extra
         delta["content"] = self._text[start : self._shown]
         return self._with({"content": scores} if scores else None, delta=delta)
 
@@ -106,7 +110,9 @@ class ChatChoice(Choice):
         message: dict[str, Any] = {"role": "assistant", "content": self._text[: self._shown]}
         if self._calls:
             message |= {"content": message["content"].strip() or None, "tool_calls": self._calls}
-        return self._with({"content": self._scores} if self._scores else None, message=message)
+        return self._with(
+            {"content": self._scores} if self._scores else None, message=message | self._extra
+        )
 
     def _find_calls(self) -> list[dict[str, Any]]:
         if not self._openers.found or self.finish_reason != "stop":

@@ -74,6 +74,7 @@ class ChatBody(Body):
     parallel_tool_calls: bool | None = None
     response_format: PlainText | None = None
     functions: None = None
+    reasoning_effort: str | None = None
 
     @property
     def offered(self) -> list[Tool]:
@@ -82,6 +83,7 @@ class ChatBody(Body):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "thinking": self.reasoning_effort and self.reasoning_effort != "none",
             "logprobs": self.logprobs,
             "top_logprobs": self.top_logprobs,
         }

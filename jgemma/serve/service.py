@@ -13,6 +13,7 @@ from jgemma.errors import JGemmaError
 from jgemma.serve.errors import Refusal
 from jgemma.serve.schema import MOST_CHOICES, ChatBody, TextBody
 from jgemma.serve.worker import Worker
+from jgemma.text.messages import clean_messages, images_in
 
 DEFAULT_LENGTH = 8192
 DEFAULT_QUEUE = 256
@@ -57,6 +58,12 @@ class Service:
         settings, tools = settings_for(self._model, **given), None
         if isinstance(body, ChatBody):
             prompts: Any = [body.messages]
+            images = images_in(clean_messages(body.messages))
+            if not all(isinstance(x, str) and x.startswith("data:image/") for x in images):
+                raise Refusal(400, "An image must be a data URL.", param="messages")
+            self._check_size(
+                len(images) * getattr(self.tokenizer.vision, "most_tokens", 0) // 2, "over "
+            )
             tools = [tool.model_dump() for tool in body.offered]
         else:
             prompts = body.prompt if is_batch(body.prompt) else [body.prompt]

@@ -21,6 +21,8 @@ class Update(NamedTuple):
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
     finish_reason: str | None
+    reasoning: str | None = None
+    """All of it, with the last update."""
 
 
 class Job:
@@ -110,7 +112,16 @@ class Worker:
             if not reply.finish_reason:
                 self._replies[reply] = job, choice, len(reply.tokens)
             new = reply.tokens[sent:], reply.logprobs[sent:], reply.top_logprobs[sent:]
-            self._send(job, Update(choice, reply.read(), *new, reply.finish_reason))
+            self._send(
+                job,
+                Update(
+                    choice,
+                    reply.read(),
+                    *new,
+                    reply.finish_reason,
+                    reply.finish_reason and reply.reasoning,
+                ),
+            )
 
     def _send(self, job: Job, update: Update | None) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.

@@ -8,7 +8,15 @@ from functools import cached_property
 from jgemma.errors import JGemmaError
 from jgemma.text import template
 from jgemma.text.codec import Codec, Encoded, check_unicode, escape
-from jgemma.text.messages import Message, Tools, fold_system, fold_tools, uses_tools
+from jgemma.text.messages import (
+    IMAGE,
+    Message,
+    Tools,
+    fold_system,
+    fold_tools,
+    images_in,
+    uses_tools,
+)
 from jgemma.text.turns import ASSISTANT, CALL, FUNCTION, USER, Turns, learn_turns
 from jgemma.text.vocabulary import any_of
 
@@ -21,6 +29,8 @@ class Chat:
         self._codec = codec
         self._bos = codec.vocabulary.names.get("bos_token", "")
         self.writes_bos = any("bos_token" in source for source in templates.values())
+        self.image_text: str | None = None
+        """What stands for an image, with one placeholder for all of its tokens."""
 
     def render(
         self,
@@ -29,14 +39,22 @@ class Chat:
         *,
         prompt: bool = False,
         date: datetime.date | None = None,
+        thinking: bool | None = None,
     ) -> str:
         """Cleaned messages as text for `Codec.encode`. `prompt` opens a reply at the end."""
+        if images_in(messages) and self.image_text is None:
+            raise JGemmaError(
+                "This model takes no images here. Gemma 3 from 4B up, and Gemma 4, do."
+            )
+        messages = [{key: x for key, x in each.items() if key != "images"} for each in messages]
         if self.folds_tools(messages, tools):
             messages, tools = fold_tools(messages, tools), None
         if messages[0]["role"] == "system" and not self._has_system:
             messages = fold_system(messages)
         messages, tools = escape([messages, tools], self._markers)
-        return check_unicode(self._run(messages, tools, prompt, date))
+        return check_unicode(self._run(messages, tools, prompt, date, thinking)).replace(
+            IMAGE, self.image_text or ""
+        )
 
     def folds_tools(self, messages: list[Message], tools: Tools) -> bool:
         """Whether tools are written as plain JSON, because the template would lose them."""
@@ -92,6 +110,7 @@ class Chat:
         tools: Tools = None,
         prompt: bool = False,
         date: datetime.date | None = None,
+        thinking: bool | None = None,
     ) -> str:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
@@ -101,4 +120,5 @@ class Chat:
             )
         given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         variables = {**self._codec.vocabulary.names, **given, "documents": None}
+        variables |= {} if thinking is None else {"enable_thinking": thinking}
         return template.render(self._templates[name], variables, date)

@@ -9,6 +9,9 @@ from jgemma.errors import JGemmaError
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
+IMAGE = "\ufdd0\ufde8\ufdd3"  # Where an image stands in a message's text.
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -110,7 +113,12 @@ def _clean_message(given: Any) -> Message:
     elif "content" not in message:
         raise JGemmaError("has no `content`.")
     content = message.get("content", "")
-    if role != "tool" or _has_parts(content):
+    message.pop("images", None)
+    if isinstance(content, list | tuple) and any(map(_is_image, content)):
+        message["images"] = [_source_of(part) for part in content if _is_image(part)]
+        # Templates trim each text beside an image.
+        content = "".join(IMAGE if _is_image(x) else _text_of([x]).strip() for x in content)
+    elif role != "tool" or _has_parts(content):
         content = _text_of(content)
     elif not isinstance(content, str):
         content = _json(content)
@@ -132,6 +140,22 @@ def _clean_call(call: Any) -> dict[str, Any]:
     }
 
 
+def images_in(messages: list[Message]) -> list[Any]:
+    """Of cleaned messages, in order. An image part that names no image gives None."""
+    return [source for message in messages for source in message.get("images", ())]
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_PARTS
+
+
+def _source_of(part: Mapping[str, Any]) -> Any:
+    source = next(
+        (part[k] for k in ("image", "image_url", "url", "path") if part.get(k) is not None), None
+    )
+    return source.get("url", source) if isinstance(source, Mapping) else source
+
+
 def _has_parts(content: Any) -> bool:
     return isinstance(content, list) and any(
         isinstance(part, Mapping) and part.get("type") == "text" for part in content
@@ -148,9 +172,7 @@ def _text_of(content: Any) -> str:
     texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
     for part, text in zip(content, texts, strict=True):
         if not isinstance(text, str):
-            raise JGemmaError(
-                f"has a part that is not text: {brief(part)}. Only text is supported."
-            )
+            raise JGemmaError(f"has a part that is neither text nor an image: {brief(part)}.")
     return "".join(map(str, texts))
 
 

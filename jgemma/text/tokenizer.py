@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jgemma.config.vision import Vision
 from jgemma.errors import JGemmaError
 from jgemma.text.chat import Chat
 from jgemma.text.codec import Codec, check_unicode
@@ -15,6 +16,8 @@ from jgemma.text.messages import clean_messages, clean_tools
 from jgemma.text.vocabulary import Vocabulary, read_vocabulary
 
 Objects = Sequence[Mapping[str, Any]]
+
+_THOUGHT_MARKS = ("<|channel>", "<channel|>")
 
 
 class Tokenizer:
@@ -28,6 +31,17 @@ class Tokenizer:
         names = vocabulary.names
         self.bos_id = vocabulary.added.get(names.get("bos_token", "")) if uses_bos else None
         self.eos_id = vocabulary.added.get(names.get("eos_token", ""))
+        self.vision: Vision | None = None
+        marks = [vocabulary.added.get(mark) for mark in _THOUGHT_MARKS]
+        self.thought_ids = None if None in marks else marks
+        """The tokens that open and close the model's thinking, if it has any."""
+
+    def see(self, vision: Vision) -> None:
+        """Take images from now on, if the vocabulary has the tokens for them."""
+        if self.chat and set(vision.marks) <= set(self.codec.vocabulary.added.values()):
+            marks = self.decode(vision.marks, keep_control=True)
+            self.vision = vision
+            self.chat.image_text = f"\n\n{marks}\n\n" if vision.tower == "siglip" else marks
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer | None":
@@ -65,20 +79,31 @@ class Tokenizer:
         start = next((i for i, id in enumerate(ids) if id != self.bos_id), len(ids))
         return [self.bos_id, *ids[start:]]
 
-    def encode_chat(self, messages: Objects, *, tools: Objects | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: Objects, *, tools: Objects | None = None, thinking: bool | None = None
+    ) -> list[int]:
         """A conversation, ready for the next reply. Control tokens inside it stay text."""
-        text = self.require_chat().render(clean_messages(messages), clean_tools(tools), prompt=True)
+        text = self.require_chat().render(
+            clean_messages(messages), clean_tools(tools), prompt=True, thinking=thinking
+        )
         return self.codec.encode([text])[0].ids
 
     def encode_prompt(
-        self, prompt: str | Objects, *, chat: bool | None = None, tools: Objects | None = None
+        self,
+        prompt: str | Objects,
+        *,
+        chat: bool | None = None,
+        tools: Objects | None = None,
+        thinking: bool | None = None,
     ) -> list[int]:
         """Messages, or text. Text is a user's message unless it is raw or already rendered."""
         if not isinstance(prompt, str):
-            return self.encode_chat(prompt, tools=tools)
+            return self.encode_chat(prompt, tools=tools, thinking=thinking)
         wrap = (self.has_chat or bool(tools)) if chat is None else chat
         if wrap and not self.require_chat().is_rendered(prompt):
-            return self.encode_chat([{"role": "user", "content": prompt}], tools=tools)
+            return self.encode_chat(
+                [{"role": "user", "content": prompt}], tools=tools, thinking=thinking
+            )
         if tools:
             raise JGemmaError("Tools cannot be added to a raw or rendered prompt. Pass messages.")
         return self.encode(prompt)

@@ -82,8 +82,8 @@ class Settings:
         for name in ("packing", "full"):
             if not isinstance(value := getattr(settings, name), bool):
                 raise JGemmaError(f"{name} must be True or False, not {value!r}.")
-        if settings.full and (given := settings.adapter_choices):
-            raise JGemmaError(f"full trains every weight and no adapters, so leave {given[0]} out.")
+        if settings.full and (extra := settings.adapter_choices):
+            raise JGemmaError(f"full trains every weight and no adapters, so leave {extra[0]} out.")
         if settings.epochs and settings.steps:
             raise JGemmaError("Give epochs or steps, not both.")
         return settings

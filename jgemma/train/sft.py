@@ -16,6 +16,6 @@ def next_token_loss(
     `model` is a `Model` or its decoder.
     """
     decoder = getattr(model, "decoder", model)
-    hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute)
+    hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute, batch.embeddings)
     scores = decoder.log_probs(hidden, batch.labels, recompute.logit_rows if recompute else None)
     return -scores.sum(), jnp.sum(batch.labels >= 0)

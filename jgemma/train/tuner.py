@@ -47,8 +47,8 @@ class Tuner:
         self._layout = _layout(trainable, decoder.mesh)
         self.trainable, self.state = jax.jit(_begin, out_shardings=self._layout)(trainable)
 
-    def compile(self, plan: planner.Plan) -> int:
-        """Build the step, and return the bytes that the compiler says it needs."""
+    def compile(self, plan: planner.Plan, like: Any = None) -> int:
+        """Build the step for batches `like` one, or of text, and return the bytes it needs."""
 
         def loss(stacked: lora.Stacked, batch: Batch) -> Any:
             return next_token_loss(stacked.unstack(), batch, plan.recompute)
@@ -61,7 +61,7 @@ class Tuner:
         step = make_step(
             loss, _ADAMW, micro_batches=plan.micro_batches, overlap=overlap, out_shardings=layout
         )
-        arguments = self.trainable, self.state, self._frozen, Batch(*[rows] * 4)
+        arguments = self.trainable, self.state, self._frozen, like or Batch(*[rows] * 4)
         self._step = step.lower(*arguments).compile()
         return (
             tree_bytes(arguments)
@@ -69,14 +69,14 @@ class Tuner:
             + self._step.memory_analysis().temp_size_in_bytes
         )
 
-    def fit(self, batch_size: int, length: int) -> planner.Plan:
+    def fit(self, batch_size: int, length: int, like: Any = None) -> planner.Plan:
         """Compile the fastest plan that fits. The compiler has the last word on what does."""
         held = tree_bytes((self._frozen, self.trainable, self.state))
         limit = memory_limit(self._settings, held)
         error = 0
         for plan in planner.plans(self._decoder, batch_size, length, limit):
             if plan.memory + error <= limit:
-                if (needed := self.compile(plan)) <= limit:
+                if (needed := self.compile(plan, like)) <= limit:
                     return dataclasses.replace(plan, memory=needed)
                 error = needed - plan.memory
         raise JGemmaError(

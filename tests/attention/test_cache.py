@@ -73,7 +73,7 @@ def test_packed_chunks_longer_than_the_ring(sliding):
         slots, positions, ends = np.array(rows + [(0, -1, 0)] * (200 - len(rows)), np.int32).T
         qkv = [np.array(part)[slots, positions, None] for part in zip(*sequences, strict=True)]
         spans = causal_spans(positions[:, None], window=window)
-        out, view = extend(PackedCache(cache, slots, ends), qkv, spans)
+        out, view = extend(PackedCache(cache, slots, positions, ends), qkv, spans)
         cache, real = view.cache, positions >= 0
         np.testing.assert_allclose(
             out[real, 0], np.array(expected)[slots, positions][real], atol=1e-5

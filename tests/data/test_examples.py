@@ -206,7 +206,7 @@ def test_tokens_need_no_tokenizer():
         ({"instruction": ["a"], "output": "b"}, "`instruction` should be text"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "Message 1 has the role 'robot'"),
         ({"messages": turns("a", None)}, "Message 2 has no `content`"),
-        ({"messages": turns([{"type": "image"}], "b")}, "not text"),
+        ({"messages": turns([{"type": "audio"}], "b")}, "neither text"),
         ({"messages": turns("a") + turns("a", "b")}, "must alternate"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "0 or 1"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference pair"),

@@ -1,7 +1,11 @@
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jgemma.decode import Reply, Request, Settings
 from jgemma.decode.reply import StopStrings
+from jgemma.text import Tokenizer
+from tests.text.tiny import TEMPLATE, write_tokenizer
 
 
 @settings(derandomize=True, deadline=None)
@@ -17,3 +21,17 @@ def test_text_ends_before_the_first_stop_and_is_held_only_while_in_doubt(pieces,
             return
         assert shown + watcher.held == text
         assert not watcher.held or any(stop.startswith(watcher.held) for stop in stops)
+
+
+def test_thoughts_are_kept_apart_from_the_answer(tmp_path):
+    template = "{{ 'Think. ' if enable_thinking else '' }}" + TEMPLATE
+    folder = write_tokenizer(
+        tmp_path, template=template, extra_control=["<|channel>", "<channel|>"]
+    )
+    tokenizer = Tokenizer.from_folder(folder)
+    prompts = (tokenizer.decode(tokenizer.encode_prompt("Hi", thinking=x)) for x in (True, None))
+    assert ["Think" in prompt for prompt in prompts] == [True, False]
+    reply = Reply(Request(np.zeros(1), Settings(stop_ids=(1,))), 99, tokenizer)
+    for token in tokenizer.encode("<|channel>thought\nHmm.<channel|>Yes<eos>")[1:]:
+        reply.push(token)
+    assert (reply.completion().text, reply.completion().reasoning) == ("Yes", "Hmm.")

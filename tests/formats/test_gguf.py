@@ -85,7 +85,8 @@ def llama(*arguments):
 
 def assert_same_next_token(model, post):
     prompt = folders.IDS.ravel().tolist()
-    found = post("/completion", prompt=prompt, n_predict=1, n_probs=8, temperature=0)
+    # It reports nothing for a token that is half a character, so it is made to draw a whole one.
+    found = post("/completion", prompt=prompt, n_predict=1, n_probs=8, logit_bias=[[300, 99]])
     theirs = {x["id"]: x["logprob"] for x in found["completion_probabilities"][0]["top_logprobs"]}
     logits = np.asarray(model(np.array([prompt])))[0, -1]
     ours = logits - np.logaddexp.reduce(logits)
@@ -222,7 +223,7 @@ def test_any_header_is_refused_or_lies_within_its_file(small_file, changes):
 
 @needs_llama
 def test_perplexity_of_a_text_file_is_llama_cpps(gemma3, small_file, tmp_path):
-    (tmp_path / "text.txt").write_text("The user is in a model on the moon, 42 times over.\n" * 9)
+    (tmp_path / "text.txt").write_text("The user is in a model on the moon, <unk> 42 times.\n" * 9)
     command = ["llama-perplexity", "-m", small_file, "-f", tmp_path / "text.txt", "-c", "64"]
     result = subprocess.run([*command, "--chunks", "3"], capture_output=True, text=True)
     theirs = float((result.stdout + result.stderr).partition("PPL = ")[2].split()[0])

@@ -40,7 +40,7 @@ def test_the_compiler_overrules_an_estimate_that_was_too_low(monkeypatch):
     decoder, limit = lora.add(tiny.decoder("llama")), 2**30
     first = planner.plans(decoder, 4, 2048, limit)[0]
     excess = limit - first.memory + 1
-    monkeypatch.setattr(Tuner, "compile", lambda _, plan: plan.memory + excess)
+    monkeypatch.setattr(Tuner, "compile", lambda _, plan, like: plan.memory + excess)
     fitted = Tuner(decoder, Settings(memory_limit=limit)).fit(4, 2048)
     assert fitted.memory <= limit
     assert (fitted.micro_batches, fitted.recompute) != (first.micro_batches, first.recompute)

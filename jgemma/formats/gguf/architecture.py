@@ -63,7 +63,10 @@ def config_json(
         for key, x in values.items()
         if key.startswith(f"{name}.")
     }
-    config = {"model_type": _FAMILIES[name][0], "architectures": [_FAMILIES[name][1]]}
+    config: dict[str, Any] = {
+        "model_type": _FAMILIES[name][0],
+        "architectures": [_FAMILIES[name][1]],
+    }
     config |= {ours: own[theirs] for theirs, ours in _KEYS.items() if theirs in own}
     config |= {"vocab_size": shapes["token_embd.weight"][0]}
     config |= {"tie_word_embeddings": "output.weight" not in shapes or name in ("gemma", "gemma2")}
@@ -182,7 +185,8 @@ def check_faithful(config: Config, shapes: Mapping[str, tuple[int, ...]]) -> Non
     theirs = parse_config(
         config_json(values | {"general.architecture": name_of(config)}, shapes, slowing)
     )
-    for one, other in ((config, theirs), *zip(config.layers, theirs.layers, strict=True)):
+    pairs: list[Any] = [(config, theirs), *zip(config.layers, theirs.layers, strict=True)]
+    for one, other in pairs:
         for field in dataclasses.fields(one):
             if not _alike(field.name, getattr(one, field.name), getattr(other, field.name)):
                 raise JGemmaError(
@@ -199,4 +203,4 @@ def _alike(name: str, one: Any, other: Any) -> bool:
         )
     if isinstance(one, float) and isinstance(other, float):
         return bool(np.isclose(one, other, atol=0))
-    return name in ("family", "layers", "per_layer_vocab_size") or one == other
+    return name in ("family", "layers", "per_layer_vocab_size", "two_way_images") or one == other

@@ -49,7 +49,7 @@ _NAME = re.compile(r"(?:layers\.(\d+)\.)?(.*?)(?:\.(\d+))?(\.weight|\.bias)?")
 
 class Place(NamedTuple):
     name: str
-    index: int | None
+    in_stack: int | None
     """Its place in a stack of matrices, if it is in one."""
     shift: float
     """What is added to it: a GGUF's norms hold their whole scale."""

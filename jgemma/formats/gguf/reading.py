@@ -70,7 +70,7 @@ class Gguf:
             if not (found := [self._stored[x] for x in sources if x in self._stored]):
                 continue
             unread -= set(sources)
-            shape = found[0].shape[place.index is not None :]
+            shape = found[0].shape[place.in_stack is not None :]
             if len(found) > 1:
                 shape = shape[0], sum(x.shape[1] for x in found), *shape[2:]
             key = name if name.startswith("lm_head") else f"model.{name}"
@@ -84,7 +84,7 @@ class Gguf:
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         (shape, dtype), (place, sources) = self.tensors[name], self._places[name]
         wanted = place.rows_there(np.arange(*rows.indices(shape[0])))
-        wanted += (place.index or 0) * shape[0]
+        wanted += (place.in_stack or 0) * shape[0]
         with _reading(self.paths[0]):
             parts = [self._gather(stored, wanted, len(shape)) for stored in sources]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)

@@ -71,7 +71,7 @@ def write_model(
     own, slowing = architecture.metadata(config)
     if slowing is not None:
         entries[architecture.FREQUENCIES] = _whole(slowing)
-    main = Kind[kind.upper()] if kind else entries["blk.0.ffn_up.weight"].kind
+    main = Kind.__members__[kind.upper()] if kind else entries["blk.0.ffn_up.weight"].kind
     file_type = gguf.LlamaFileType["ALL_F32" if main == Kind.F32 else f"MOSTLY_{main.name}"]
     general = {"general.type": "model", "general.file_type": int(file_type)}
     general["general.quantization_version"] = gguf.GGML_QUANT_VERSION
@@ -93,13 +93,13 @@ def _entries(
         if place.head_size:
             order = np.argsort(place.rows_there(np.arange(shape[0])))
             pieces = [functools.partial(piece, stored, slice(None), 0, order)]
-        if place.index is not None:
+        if place.in_stack is not None:
             stacks.setdefault(place.name, []).extend(pieces)
-            shape, pieces = (place.index + 1, *shape), stacks[place.name]
+            shape, pieces = (place.in_stack + 1, *shape), stacks[place.name]
         if place.name == "per_layer_token_embd.weight":  # Tokens with no row use the first.
             spare, shape = config.vocab_size - shape[0], (config.vocab_size, shape[1])
             pieces += [functools.partial(piece, stored, slice(1), 0, [0] * spare)] * bool(spare)
-        wanted = Kind[kind.upper()] if kind else _FLOATS.get(dtype.name, Kind.F32)
+        wanted = Kind.__members__[kind.upper()] if kind else _FLOATS.get(dtype.name, Kind.F32)
         yield place.name, _Entry(shape, _kind_for(place.name, shape, wanted), pieces)
     # llama.cpp asks Gemma 3n for keys and values that it never uses.
     for index in range(len(config.cached_layers), len(config.layers)) if config.streams > 1 else ():
@@ -121,7 +121,7 @@ def _kind_for(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
 
 
 def write_adapter(path: Path, adapters: Mapping[str, Factors], config: Config) -> None:
-    entries = {}
+    entries: dict[str, _Entry] = {}
     for name, (a, b, alpha) in adapters.items():
         place = place_of(f"{name}.weight", config)
         b = b[np.argsort(place.rows_there(np.arange(len(b))))] * np.float32(alpha / len(a))
