@@ -12,11 +12,11 @@ import numpy as np
 
 from benchmarks.workload import MODELS
 from jgemma import lora, sharding
-from jgemma.api.finetuning import with_adapters
 from jgemma.config import parse_config
 from jgemma.data import Batch
 from jgemma.modules import Decoder, layout
 from jgemma.train import next_token_loss, planner
+from jgemma.train.preparing import prepared
 from jgemma.train.settings import Settings
 
 LENGTH = 4096
@@ -46,7 +46,7 @@ def traffic(jaxpr, mesh):
 def row(model, full, sizes, memory):
     mesh = sharding.make_mesh(sizes)
     decoder = layout.shard(Decoder(parse_config(MODELS[model]), "bfloat16"), mesh)
-    decoder, rows = with_adapters(decoder, Settings(full=full)), sharding.ways(mesh, *sharding.ROWS)
+    decoder, rows = prepared(decoder, Settings(full=full)), sharding.ways(mesh, *sharding.ROWS)
     plan = planner.plans(decoder, rows, LENGTH, int(0.95 * memory))[0]
     trainable, frozen = lora.split(decoder)
     trainable = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "float32"), trainable)

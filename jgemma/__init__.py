@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jgemma.errors import JGemmaError
 
 if TYPE_CHECKING:
-    from jgemma.api.evaluation import evaluate
+    from jgemma.api.evaluation import evaluate, predict
     from jgemma.api.exporting import export
     from jgemma.api.finetuning import finetune
     from jgemma.api.generation import Completion, generate, stream
@@ -22,6 +22,7 @@ __all__ = [
     "finetune",
     "generate",
     "load",
+    "predict",
     "stream",
 ]
 
@@ -34,6 +35,7 @@ _HOMES = {
     "finetune": "finetuning",
     "generate": "generation",
     "load": "loading",
+    "predict": "evaluation",
     "stream": "generation",
 }
 _PACKAGES = ("attention", "data", "lora", "train")

@@ -1,6 +1,8 @@
-"""`evaluate`."""
+"""`evaluate` and `predict`. Each `of_` function prepares data, and returns what scores on it."""
 
+import dataclasses
 import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +10,33 @@ import jax
 import numpy as np
 import rich.progress
 
-from jgemma import backend, sharding
-from jgemma.api.examples import examples_for, with_images
+from jgemma import backend, lora, sharding
+from jgemma.api.examples import examples_for, tokenizer_of, with_images
 from jgemma.api.model import Model
 from jgemma.console import console
-from jgemma.data import Data, batches, length_limit, pack, windows
+from jgemma.data import Batch, Data, Examples, Summary, batches, length_limit, pack, tasks
+from jgemma.data import windows as text
+from jgemma.data.readers import located
 from jgemma.errors import JGemmaError
+from jgemma.modules import Decoder
+from jgemma.train import classify, dpo
 from jgemma.train.schedule import default_batch_size, row_length
-from jgemma.train.sft import next_token_loss
+from jgemma.train.sft import next_token_loss, token_scores
 
-_summed_loss = jax.jit(next_token_loss, compiler_options=backend.COMPILER_OPTIONS)
+Examiner = Callable[[Decoder], dict[str, float]]
+
+
+def _jit(function: Callable[..., Any], **options: Any) -> Any:
+    def whole(decoder: Decoder, *args: Any, **keywords: Any) -> Any:
+        return sharding.pin(function(decoder, *args, **keywords), decoder.mesh)
+
+    whole.__name__ = function.__name__
+    return jax.jit(whole, compiler_options=backend.COMPILER_OPTIONS, **options)
+
+
+_summed_loss, _class_scores = _jit(next_token_loss), _jit(classify.class_scores)
+_pair_terms = _jit(dpo.pair_terms, static_argnames=("beta", "kind"))
+reference_scores = _jit(token_scores)
 
 
 def evaluate(
@@ -26,42 +45,154 @@ def evaluate(
     """`loss`, the mean over the tokens that training would score; `perplexity`; and `tokens`.
 
     A .txt file is scored as llama.cpp does it, in windows of `max_length` (512), of which
-    `windows` limits the number.
+    `windows` limits the number. A classifier gets `accuracy` and `f1`, or `mean_error`. Preference
+    pairs get the `accuracy` with which the model's adapters favour the chosen reply.
     """
-    rows, images = _rows(Model.required(model, "evaluate"), data, max_length, windows)
-    length = len(rows[0].tokens)
-    work = batches(
-        rows,
-        default_batch_size(length, len(rows), sharding.ways(model.decoder.mesh, *sharding.ROWS)),
-    )
-    work, sums = with_images(work, model, images), []
-    for index in rich.progress.track(
-        range(len(work)),
-        "Evaluating",
-        console=console,
-        transient=True,
-        disable=not (console.is_terminal or console.is_jupyter),
-    ):
-        sums.append(_summed_loss(model.decoder, work[index]))
-        if index:  # Each result is read while the next batch runs.
-            sums[-2] = tuple(map(float, sums[-2]))
-    total, count = np.asarray(sums, np.float64).sum(axis=0).tolist()
-    return {"loss": total / count, "perplexity": float(np.exp(total / count)), "tokens": int(count)}
+    decoder = Model.required(model, "evaluate").decoder
+    data = list(data) if isinstance(data, Iterator) else data
+    if decoder.classifier:
+        return of_labels(model, data, max_length)(decoder)
+    if not tasks.is_preference(data):
+        return of_tokens(model, data, max_length, windows)(decoder)
+    if decoder.has_unfrozen or not lora.split(decoder)[0]:
+        raise JGemmaError(
+            "Preferences are judged against the base, so the model needs adapters alone."
+        )
+    return of_pairs(model, data, lora.attach(decoder, {}), max_length)(decoder)
 
 
-def _rows(model: Model, data: Data, max_length: int | None, most: int | None) -> Any:
+def predict(model: Model, texts: str | Sequence[str], *, max_length: int | None = None) -> Any:
+    """A classifier's label for a text, or its number under regression; for a list, a list."""
+    if not (classifier := Model.required(model, "predict").decoder.classifier):
+        raise JGemmaError('This model is no classifier. Tune it with method="classify".')
+    limit, rows = length_limit(max_length, model.config.context_length), []
+    for index, each in enumerate([texts] if isinstance(texts, str) else texts):
+        with located(f"texts[{index}]"):
+            if not isinstance(each, str):
+                raise JGemmaError(f"It must be text, not {type(each).__name__}.")
+            rows.append(tasks.text_example(each, tokenizer_of(model), limit))
+    scores: Any = _scores_in_order(model.decoder, Examples.of(rows, Summary(limit))) if rows else []
+    found = [float(x[0]) if len(x) == 1 else classifier.labels[x.argmax()] for x in scores]
+    return found[0] if isinstance(texts, str) else found
+
+
+def of_tokens(
+    model: Model, data: Data, max_length: int | None, windows: int | None = None
+) -> Examiner:
     is_text = isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".txt"
-    if most is not None and (not is_text or not isinstance(most, int) or most < 1):
-        raise JGemmaError(f"windows is a count of 1 or more, for a .txt file; not {most!r}.")
-    if not is_text or model.tokenizer is None:
-        examples = examples_for(model, data, max_length)
-        return pack(
-            examples, length=row_length(examples, examples.summary.max_length), seed=None
-        ), examples.images
-    import grain
+    if windows is not None and (not is_text or not isinstance(windows, int) or windows < 1):
+        raise JGemmaError(f"windows is a count of 1 or more, for a .txt file; not {windows!r}.")
+    if is_text and isinstance(data, str | os.PathLike):
+        import grain
 
-    context = model.config.context_length
-    length = length_limit(max_length or min(windows.DEFAULT_WINDOW, context), context)
-    rows = windows.windows(Path(data).expanduser(), model.tokenizer, length, most)  # type: ignore[arg-type]
-    model.check_ids(max(row.tokens.max() for row in rows))
-    return grain.MapDataset.source(rows), ()
+        context = model.config.context_length
+        length = length_limit(max_length or min(text.DEFAULT_WINDOW, context), context)
+        rows = text.windows(Path(data).expanduser(), tokenizer_of(model), length, windows)
+        model.check_ids(max(row.tokens.max() for row in rows))
+        work = _batched(grain.MapDataset.source(rows), model.decoder)
+    else:
+        examples = examples_for(model, data, max_length)
+        work = with_images(_packed(examples, model.decoder), model, examples.images)
+
+    def examine(decoder: Decoder) -> dict[str, float]:
+        sums = [result for _, result in _results(_summed_loss, decoder, work)]
+        total, count = np.asarray(sums, np.float64).sum(axis=0).tolist()
+        return {
+            "loss": total / count,
+            "perplexity": float(np.exp(total / count)),
+            "tokens": int(count),
+        }
+
+    return examine
+
+
+def of_pairs(
+    model: Model,
+    data: Data,
+    reference: Decoder,
+    max_length: int | None,
+    beta: float = 0.1,
+    kind: str = "sigmoid",
+) -> Examiner:
+    examples = tasks.pairs(
+        data, tokenizer_of(model), length_limit(max_length, model.config.context_length)
+    )
+    work = with_reference(_packed(examples, reference), reference)
+
+    def examine(decoder: Decoder) -> dict[str, float]:
+        results = _results(
+            lambda *inputs: _pair_terms(*inputs, beta=beta, kind=kind), decoder, work
+        )
+        losses, margins = np.concatenate([[x[there], y[there]] for _, (x, y, there) in results], 1)
+        return {
+            "loss": float(losses.mean()),
+            "accuracy": float(np.mean(margins > 0)),
+            "pairs": len(losses),
+        }
+
+    return examine
+
+
+def with_reference(work: Any, reference: Decoder) -> Any:
+    return work.map(lambda batch: batch._replace(values=reference_scores(reference, batch)))
+
+
+def of_labels(model: Model, data: Data, max_length: int | None) -> Examiner:
+    assert model.decoder.classifier is not None
+    limit = length_limit(max_length, model.config.context_length)
+    examples, labels = tasks.labelled(
+        data, tokenizer_of(model), limit, model.decoder.classifier.labels
+    )
+
+    def examine(decoder: Decoder) -> dict[str, float]:
+        scores, targets = _scores_in_order(decoder, examples), np.asarray(examples.values)
+        found = {
+            "loss": float(classify.losses_of(*jax.device_put((scores, targets))).mean()),
+            "rows": len(scores),
+        }
+        if len(labels) == 1:
+            return found | {"mean_error": float(np.abs(scores[:, 0] - targets).mean())}
+        guesses, truth = scores.argmax(-1), targets.astype(int)
+        hits, guessed, true = (
+            np.bincount(x, minlength=len(labels)) for x in (truth[guesses == truth], guesses, truth)
+        )
+        seen = guessed + true > 0
+        f1 = np.mean(2 * hits[seen] / (guessed + true)[seen])
+        return found | {"accuracy": float(np.mean(guesses == truth)), "f1": float(f1)}
+
+    return examine
+
+
+def _scores_in_order(decoder: Decoder, examples: Examples) -> np.ndarray:
+    numbered = dataclasses.replace(examples, values=np.arange(len(examples), dtype=np.int32))
+    places, scores = [], []
+    for batch, found in _results(_class_scores, decoder, _packed(numbered, decoder)):
+        ends = np.asarray(classify.document_ends(batch.segments))
+        places.append(batch.values[ends])
+        scores.append(found[ends])
+    return np.concatenate(scores)[np.argsort(np.concatenate(places))]
+
+
+def _packed(examples: Examples, decoder: Decoder) -> Any:
+    length = row_length(examples, examples.summary.max_length)
+    return _batched(pack(examples, length=length, seed=None), decoder)
+
+
+def _batched(rows: Any, decoder: Decoder) -> Any:
+    devices = sharding.ways(decoder.mesh, *sharding.ROWS)
+    return batches(rows, default_batch_size(len(rows[0].tokens), len(rows), devices))
+
+
+def _results(run: Callable[..., Any], decoder: Decoder, work: Any) -> Iterator[tuple[Batch, Any]]:
+    """Each batch with its result, which is read while the next batch runs."""
+    running = None
+    shown = console.is_terminal or console.is_jupyter
+    for index in rich.progress.track(
+        range(len(work)), "Evaluating", console=console, transient=True, disable=not shown
+    ):
+        batch = work[index]
+        last, running = running, (batch, run(decoder, batch))
+        if last:
+            yield last[0], jax.device_get(last[1])
+    if running:
+        yield running[0], jax.device_get(running[1])

@@ -8,6 +8,7 @@ from jgemma.api.model import Model
 from jgemma.console import say
 from jgemma.data import Data, Examples, length_limit, prepare
 from jgemma.errors import JGemmaError
+from jgemma.text import Tokenizer
 
 
 def examples_for(
@@ -30,3 +31,9 @@ def with_images(batches: Any, model: Model, images: Sequence[Any]) -> Any:
     if not images:
         return batches
     return batches.map(lambda batch: batch._replace(embeddings=model.see(batch.tokens, images)))
+
+
+def tokenizer_of(model: Model) -> Tokenizer:
+    if model.tokenizer is None:
+        raise JGemmaError("This data needs a tokenizer, and the model has none.")
+    return model.tokenizer

@@ -16,7 +16,7 @@ from jgemma.api.model import Model
 from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import description, factors, hf, names, opening, orbax, peft, staging
-from jgemma.formats.checkpoint import float_type, some
+from jgemma.formats.checkpoint import SCORE, Arrays, Joined, float_type, some
 from jgemma.formats.current import Current
 from jgemma.formats.merging import Merged
 from jgemma.formats.source import Source, last_modified
@@ -42,6 +42,8 @@ def export(
     """
     source = Model.required(model, "export").source
     out = check_export(out, format, dtype, quantize, overwrite, source.paths if source else ())
+    if model.decoder.classifier and format != "hf":
+        raise JGemmaError('A classifier is exported only with format="hf".')
     options = {"quantize": quantize} if format == "gguf" else {}
     write = functools.partial(
         _WRITERS[format], dtype=None if dtype is None else float_type(dtype), **options
@@ -110,7 +112,12 @@ def _write_hf(model: Model, folder: Path, dtype: np.dtype | None) -> None:
     source, base = _base(model)
     merged = Merged(base, factors.extract(model.decoder), dtype)
     _begin(model, source, folder, merged)
-    hf.write(folder, merged)
+    if (classifier := model.decoder.classifier) is None:
+        return hf.write(folder, merged)
+    description.write_labels(
+        folder, classifier.labels, model.tokenizer.eos_id if model.tokenizer else None
+    )
+    hf.write(folder, Joined(merged, Arrays({SCORE: np.asarray(classifier.weight.get_value())})))
 
 
 def _write_orbax(model: Model, folder: Path, dtype: np.dtype | None) -> None:

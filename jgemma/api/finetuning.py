@@ -3,36 +3,38 @@
 import contextlib
 import dataclasses
 import datetime
+import math
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from flax import nnx
-from jax.sharding import Mesh
+import numpy as np
 from jax.typing import DTypeLike
 
-from jgemma import hosts, lora, sharding
-from jgemma.api.examples import examples_for, with_images
+from jgemma import hosts, sharding
 from jgemma.api.loading import check_quantize, default_mesh, weight_type
+from jgemma.api.methods import METHODS
 from jgemma.api.model import Model
 from jgemma.config import Config
 from jgemma.console import say
-from jgemma.data import Data, Examples, length_limit
+from jgemma.data import Data, length_limit
+from jgemma.data.readers import Subset, read_rows
 from jgemma.errors import JGemmaError
 from jgemma.formats import run as stored
 from jgemma.formats.opening import has_weights_of
 from jgemma.modules import Decoder, layout
 from jgemma.modules.quantize import quantized
+from jgemma.train.course import Course
 from jgemma.train.loop import train
 from jgemma.train.planner import Plan, plans
+from jgemma.train.preparing import prepared
 from jgemma.train.run import open_run
-from jgemma.train.schedule import Schedule, default_batch_size, lay_out
+from jgemma.train.schedule import default_batch_size
 from jgemma.train.settings import Settings
 from jgemma.train.tuner import Tuner, memory_limit
-
-DEFAULT_RANK = 16
 
 
 def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **settings: Any) -> Model:
@@ -43,36 +45,68 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
     docs/finetuning.md lists the settings.
     """
     chosen = Settings.checked(**settings)
-    decoder = with_adapters(Model.required(model, "finetune").decoder, chosen)
+    decoder = prepared(Model.required(model, "finetune").decoder, chosen)
+    if decoder.classifier and chosen.method != "classify":
+        raise JGemmaError('This model is a classifier, so it goes on with method="classify".')
     folder = Path(out).expanduser().resolve()
-    with (
-        open_run(folder, chosen) as run,
-        contextlib.closing(Tuner(decoder, chosen, model.decoder)) as tuner,
-    ):
+    data, held_out = _split(data, chosen)
+    with open_run(folder, chosen) as run:
         # Some templates print the date, which must not change when a run goes on after midnight.
         date = run.manifest["data"]["date"] if run.manifest else datetime.date.today().isoformat()
-        examples = examples_for(model, data, chosen.max_length, datetime.date.fromisoformat(date))
         if run.manifest and not chosen.batch_size:  # The default depends on the devices.
-            chosen = dataclasses.replace(chosen, batch_size=run.manifest["schedule"]["batch_size"])
-        schedule, batches = lay_out(examples, chosen, sharding.ways(decoder.mesh, *sharding.ROWS))
-        batches = with_images(batches, model, examples.images)
-        manifest = _manifest(model, chosen, schedule, examples, date, tuner)
+            chosen = dataclasses.replace(chosen, batch_size=run.manifest["settings"]["batch_size"])
+        course = METHODS[chosen.method](
+            model, decoder, data, chosen, datetime.date.fromisoformat(date)
+        )
+        examiner = None if held_out is None else course.examiner(held_out)
+        tuner = Tuner(course.decoder, chosen, model.decoder, loss=course.loss)
+
+        def tuned() -> Model:
+            return Model(tuner.decoder(), model.tokenizer, model.source)
+
+        def examine() -> dict[str, float]:
+            assert examiner is not None
+            now = tuned()
+            own = chosen.metrics(now) if chosen.metrics else {}
+            return examiner(now.decoder) | {name: float(value) for name, value in own.items()}
+
+        manifest = _manifest(model, chosen, course, date, tuner)
         run.check_continues(manifest)
         if run.last_step:
-            tuner.trainable, tuner.state = run.restore(tuner.trainable, tuner.state)
-        if run.last_step >= schedule.steps:
-            say(f"The run in {folder} is finished. More steps or epochs would extend it.")
+            tuner.trainable, tuner.state = run.restore(run.last_step, tuner.trainable, tuner.state)
+        if run.last_step >= course.schedule.steps or run.out_of_patience:
+            say(f"The run in {folder} is finished. More steps, epochs or patience would extend it.")
         else:
-            if run.last_step:
-                say(f"Going on from step {run.last_step}.")
-            say(f"Compiling for {Model(decoder).kernels}.")
-            start = time.perf_counter()
-            fitted = tuner.fit(schedule.batch_size, schedule.length, batches[0])
-            say(f"{fitted} Compiled in {time.perf_counter() - start:.0f} s.")
-            run.begin(manifest)
-            _keep_adapter_files(model, folder)
-            train(tuner, batches, schedule, run)
-    return Model(tuner.decoder(), model.tokenizer, model.source)
+            with contextlib.closing(tuner):
+                _compile(tuner, course, run.last_step)
+                run.begin(manifest)
+                _keep_adapter_files(model, folder)
+                train(tuner, course, run, chosen, examiner and examine)
+        if run.best_step:
+            say(f"Step {run.best_step} was the best.")
+            tuner.trainable, tuner.state = run.restore(run.best_step, tuner.trainable, tuner.state)
+    return tuned()
+
+
+def _split(data: Data, settings: Settings) -> tuple[Data, Data | None]:
+    """What is trained on, and what is held out."""
+    data = list(data) if isinstance(data, Iterator) else data
+    if not settings.eval_share:
+        return data, settings.eval_data
+    count = sum(1 for _ in read_rows(data))
+    if (held := math.ceil(count * settings.eval_share)) >= count:
+        raise JGemmaError(f"eval_share would leave none of the {count} rows to train on.")
+    is_held = np.random.default_rng(settings.seed).permutation(count) < held
+    return Subset(data, ~is_held), Subset(data, is_held)
+
+
+def _compile(tuner: Tuner, course: Course, done: int) -> None:
+    if done:
+        say(f"Going on from step {done}.")
+    say(f"Compiling for {Model(course.decoder).kernels}.")
+    start = time.perf_counter()
+    fitted = tuner.fit(course.schedule.batch_size, course.schedule.length, course.like)
+    say(f"{fitted} Compiled in {time.perf_counter() - start:.0f} s.")
 
 
 def plan(
@@ -91,7 +125,7 @@ def plan(
     check_quantize(quantize)
     devices = sharding.make_mesh(mesh or default_mesh(config, weight_type(dtype)))
     decoder = layout.shard(quantized(Decoder(config, weight_type(dtype)), quantize), devices)
-    decoder = with_adapters(decoder, chosen)
+    decoder = prepared(decoder, chosen)
     length = length_limit(chosen.max_length, config.context_length)
     batch_size = chosen.batch_size or default_batch_size(
         length, devices=sharding.ways(devices, *sharding.ROWS)
@@ -99,30 +133,11 @@ def plan(
     return plans(decoder, batch_size, length, chosen.memory_limit or memory_limit(chosen))[0]
 
 
-def with_adapters(decoder: Decoder, settings: Settings) -> Decoder:
-    if settings.full:
-        if lora.split(decoder, nnx.LoRAParam)[0]:
-            decoder = lora.fold(decoder)
-        decoder = lora.unfreeze(decoder)
-        if sharding.ways(mesh := decoder.mesh, "data") == 1:
-            return decoder
-        # Copies of the optimiser's state would fill every device.
-        shape = 1, -1, *mesh.devices.shape[2:]
-        return layout.shard(decoder, Mesh(mesh.devices.reshape(shape), sharding.AXES))
-    if not lora.split(decoder)[0]:
-        rank = settings.rank or DEFAULT_RANK
-        return lora.add(decoder, rank, settings.alpha, settings.targets, settings.seed)
-    if given := settings.adapter_choices:
-        raise JGemmaError(
-            f"This model is being trained in a way that fixes {given[0]}. Leave it out to go on, "
-            "or export the model as hf and tune that for new adapters."
-        )
-    return decoder
-
-
 def _manifest(
-    model: Model, settings: Settings, schedule: Schedule, data: Examples, date: str, tuner: Tuner
+    model: Model, settings: Settings, course: Course, date: str, tuner: Tuner
 ) -> dict[str, Any]:
+    schedule, classifier = course.schedule, course.decoder.classifier
+    batch_size = schedule.batch_size // (settings.samples if settings.method == "grpo" else 1)
     base = dict.fromkeys(("name", "revision", "fingerprint", "quantize"))
     if model.source is not None and has_weights_of(model.source, model.decoder):
         base = {key: getattr(model.source, key) for key in base}
@@ -134,11 +149,13 @@ def _manifest(
     return {
         "version": stored.VERSION,
         "base": base,
-        "settings": dataclasses.asdict(settings) | {"batch_size": schedule.batch_size},
+        "settings": settings.recorded() | {"batch_size": batch_size},
         "schedule": dataclasses.asdict(schedule),
-        "data": {"fingerprint": data.fingerprint, "date": date},
+        "data": {"fingerprint": course.fingerprint, "date": date},
         "adapters": tuner.layout,
         "weights": tuner.unfrozen,
+        "labels": list(classifier.labels) if classifier else [],
+        "best_by": settings.watched if settings.keep_best else None,
     }
 
 

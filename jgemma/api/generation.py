@@ -152,6 +152,8 @@ def models_for(
     if kv_cache not in (None, "fp8"):
         raise JGemmaError(f'kv_cache must be "fp8" or left out, not {kv_cache!r}.')
     models = Models(Model.required(model, "generate").decoder, cache_type=kv_cache and FP8)
+    if models.target.classifier:
+        raise JGemmaError("This model is a classifier. Use predict.")
     if draft is None:
         if draft_tokens is not None:
             raise JGemmaError('draft_tokens needs a draft: a smaller model, or "lookup".')

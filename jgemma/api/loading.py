@@ -59,7 +59,7 @@ def load(
             if tokenizer.done():
                 tokenizer.result()
 
-        from jgemma import backend, compile_cache, hosts, sharding
+        from jgemma import backend, compile_cache, hosts, lora, sharding
         from jgemma.api.model import Model
         from jgemma.formats import factors, opening, orbax, streaming
 
@@ -97,6 +97,11 @@ def load(
         record = dataclasses.replace(record, arrays=opening.base_arrays(decoder))
         if tuned is not None and run.is_run(tuned):
             decoder = run.with_trained_weights(tuned.folder, decoder)
+            classifier = run.read_classifier(tuned.folder, config.hidden_size)
+        else:
+            classifier = description.read_classifier(base, checkpoint, config)
+        if classifier:
+            decoder = lora.with_classifier(decoder, *classifier)
         return Model(factors.attach(decoder, adapters), tokenizer.result(), record)
 
 

@@ -24,11 +24,15 @@ def command(
 ) -> None:
     """Print the loss over the tokens that training would score."""
     arguments = locals()
-    from jgemma.data import check
+    from jgemma.data.readers import read_rows
 
-    check(data)
+    for _ in read_rows(data):  # A broken file is refused before the weights are loaded.
+        pass
     result = jgemma.evaluate(options.load(arguments), data, max_length=max_length, windows=windows)
     if json:
         options.print_json(result)
     else:
-        print("loss {loss:.4f}  perplexity {perplexity:.3f}  tokens {tokens:,}".format(**result))
+        print(
+            *(f"{name} {x:,{'d' if isinstance(x, int) else '.4f'}}" for name, x in result.items()),
+            sep="  ",
+        )

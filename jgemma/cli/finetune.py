@@ -1,8 +1,9 @@
 """`jgemma finetune`."""
 
 import dataclasses
+import runpy
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -14,10 +15,17 @@ def command(
     model: options.ModelName,
     data: Annotated[str | None, Argument(metavar="DATA", help=options.DATA_HELP)] = None,
     out: Annotated[Path | None, Option(help="The run folder. Run again to resume.")] = None,
-    method: Annotated[str | None, Option(help="sft.")] = None,
+    method: Annotated[str | None, Option(help="sft (the default), dpo, grpo or classify.")] = None,
     rank: Annotated[int | None, Option(help="LoRA rank. Default 16.")] = None,
     alpha: Annotated[float | None, Option(help="LoRA alpha. The default is the rank.")] = None,
     targets: Annotated[str | None, Option(help="Such as q_proj,v_proj. Default all.")] = None,
+    layers: Annotated[str | None, Option(help="Adapt only these, such as 0,1,5.")] = None,
+    last_layers: Annotated[int | None, Option(help="Adapt only this many, at the end.")] = None,
+    rslora: Annotated[bool, Option("--rslora", help="Scale by the rank's square root.")] = False,
+    init: Annotated[str | None, Option(help="uniform (the default) or gaussian.")] = None,
+    dropout: Annotated[float | None, Option(help="Of the adapters' inputs. Default 0.")] = None,
+    modules: Annotated[str | None, Option(help="Also train these, such as lm_head,norm.")] = None,
+    modules_learning_rate: Annotated[float | None, Option(help="Default a tenth.")] = None,
     full: Annotated[bool, Option("--full", help="Train every weight, not adapters.")] = False,
     epochs: Annotated[float | None, Option(help="Passes over the data. Default 1.")] = None,
     steps: Annotated[int | None, Option(help="Updates, in place of --epochs.")] = None,
@@ -32,6 +40,21 @@ def command(
     keep: Annotated[int | None, Option(help="Checkpoints to keep. Default 2.")] = None,
     seed: options.Seed = None,
     memory_limit: Annotated[str | None, Option(help="Such as 16GiB. Default all.")] = None,
+    optimizer: Annotated[str | None, Option(help="Its name in optax. Default adamw.")] = None,
+    schedule: Annotated[
+        str | None, Option(help="linear (the default), cosine or constant.")
+    ] = None,
+    eval_data: Annotated[str | None, Option(help="Held-out data.")] = None,
+    eval_share: Annotated[float | None, Option(help="Or hold out this share of DATA.")] = None,
+    eval_every: Annotated[int | None, Option(help="Steps. Default a tenth of the run.")] = None,
+    keep_best: Annotated[bool, Option("--keep-best", help="End with the best step.")] = False,
+    best_by: Annotated[str | None, Option(help="A held-out metric. Default loss.")] = None,
+    patience: Annotated[int | None, Option(help="Stop after this many with no gain.")] = None,
+    beta: Annotated[float | None, Option(help="Default 0.1 for DPO, and 0 for GRPO.")] = None,
+    dpo_loss: Annotated[str | None, Option(help="sigmoid, ipo or sigmoid_norm.")] = None,
+    reward: Annotated[list[str] | None, Option(metavar="FILE.py:NAME", help="For GRPO.")] = None,
+    samples: Annotated[int | None, Option(help="GRPO's replies to a prompt. Default 8.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="Their length. Default 256.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the memory plan and stop.")] = False,
     json: options.Json = False,
     dtype: options.Dtype = None,
@@ -45,11 +68,12 @@ def command(
     """Train LoRA adapters, or every weight, on your data."""
     arguments = locals()
     from jgemma.data import check
-    from jgemma.formats.run import last_metrics
+    from jgemma.formats.run import read_metrics
     from jgemma.train.run import check_folder
     from jgemma.train.settings import Settings
 
-    settings = {field.name: arguments[field.name] for field in dataclasses.fields(Settings)}
+    settings = {field.name: arguments.get(field.name) for field in dataclasses.fields(Settings)}
+    settings["rewards"] = reward and list(map(_function, reward))
     # Whatever can be refused without the weights is refused before they are downloaded.
     Settings.checked(**settings)
     if dry_run:
@@ -63,9 +87,17 @@ def command(
     if data is None or out is None:
         raise jgemma.JGemmaError("finetune needs DATA and --out RUN, unless it is a --dry-run.")
     check_folder(out)
-    check(data)
+    if method in (None, "sft"):
+        check(data)
     jgemma.finetune(options.load(arguments), data, out=out, **settings)
     if json:
-        options.print_json({"out": str(out), **last_metrics(out)})
+        options.print_json({"out": str(out), **read_metrics(out)[-1]})
     else:
         print(out)
+
+
+def _function(place: str) -> Any:
+    file, _, name = place.rpartition(":")
+    if not Path(file).is_file() or not callable(found := runpy.run_path(file).get(name)):
+        raise jgemma.JGemmaError(f"--reward takes FILE.py:NAME of a function; {place} is none.")
+    return found

@@ -2,19 +2,17 @@
 
 import datetime
 import hashlib
-import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jgemma.config.vision import Vision
-from jgemma.data.readers import Data, located, read_rows
+from jgemma.data.readers import Data, home_of, located, read_rows
 from jgemma.data.scoring import Draft, Scorer
 from jgemma.data.shapes import Document, Text, Tokens, recognise
 from jgemma.data.summary import Summary
@@ -40,6 +38,26 @@ class Examples:
     summary: Summary
     images: Sequence[Any] = ()
     """Their tokens have negative ids, as `jgemma.text.pictures` numbers them."""
+    splits: np.ndarray | None = None
+    """If each example is two documents, the length of its first."""
+    values: np.ndarray | None = None
+    """A number for each example, such as its class."""
+
+    @classmethod
+    def of(
+        cls, examples: Iterable[Example], summary: Summary, images: Sequence[Any] = ()
+    ) -> "Examples":
+        """They are counted in `summary`. Having none is an error, which its notes explain."""
+        tokens, scored, offsets = bytearray(), bytearray(), array("q", [0])
+        for example in examples:
+            tokens += example.tokens.data
+            scored += example.scored.data
+            offsets.append(len(scored))
+        flags = np.frombuffer(scored, bool)
+        summary.examples, summary.tokens = len(offsets) - 1, len(flags)
+        summary.scored = int(np.count_nonzero(flags))
+        _require_some(summary)
+        return cls(np.frombuffer(tokens, np.int32), flags, np.array(offsets), summary, images)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -71,8 +89,8 @@ class Examples:
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for part in (self.offsets, self.tokens, self.scored):
-            digest.update(part.data)
+        for part in (self.offsets, self.tokens, self.scored, self.splits, self.values):
+            digest.update(b"" if part is None else part.data)
         for image in map(pictures.data_of, self.images):
             digest.update(image if isinstance(image, bytes) else image.tobytes())
         return digest.hexdigest()
@@ -102,19 +120,8 @@ def prepare(
     data = list(data) if isinstance(data, Iterator) else data
     check(data)
     summary = Summary(max_length)
-    tokens, scored, offsets = bytearray(), bytearray(), array("q", [0])
     images: list[Any] = []
-    for example in stream_examples(data, tokenizer, summary, date, images):
-        tokens += example.tokens.data
-        scored += example.scored.data
-        offsets.append(len(scored))
-    return Examples(
-        np.frombuffer(tokens, np.int32),
-        np.frombuffer(scored, bool),
-        np.array(offsets),
-        summary,
-        images,
-    )
+    return Examples.of(stream_examples(data, tokenizer, summary, date, images), summary, images)
 
 
 def stream_examples(
@@ -138,14 +145,17 @@ def stream_examples(
             summary.tokens += len(example.tokens)
             summary.scored += int(np.count_nonzero(example.scored))
             yield example
+    _require_some(summary)
+
+
+def _require_some(summary: Summary) -> None:
     if not summary.examples:
         lead = f"No row has a token to train on, with max_length={summary.max_length}."
         raise JGemmaError("\n".join([lead, *summary.notes()]))
 
 
 def _with_images(row: Tokens, data: Data, vision: Vision, images: list[Any], limit: int) -> Tokens:
-    home = Path(data).expanduser() if isinstance(data, str | os.PathLike) else Path()
-    home = home if home.is_dir() else home.parent
+    home = home_of(data)
     # A path is from the data's own folder.
     sources = [
         home / x if isinstance(x, str) and not re.match("data:|https?:|~", x) else x

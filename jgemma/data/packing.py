@@ -23,6 +23,8 @@ class Batch(NamedTuple):
     segments: np.ndarray  # 1, 2, ... for the documents of a row, and 0 for padding.
     labels: np.ndarray  # The next token, if it is scored and in the same document, or -1.
     embeddings: Any = None  # `[batch, length, hidden]`, for data with images.
+    values: Any = None  # A number for each token, if the method needs one.
+    seeds: Any = None  # One for each row, if there is dropout.
 
 
 def pack(
@@ -56,7 +58,11 @@ def _stack(rows: Sequence[Batch], size: int) -> Batch:
     batch = _empty(size, len(rows[0].tokens))
     for field, values in zip(batch[:4], zip(*rows, strict=True), strict=False):
         field[: len(rows)] = values
-    return batch
+    if rows[0].values is None:
+        return batch
+    return batch._replace(
+        values=np.pad([row.values for row in rows], [(0, size - len(rows)), (0, 0)])
+    )
 
 
 class _Rows:
@@ -100,14 +106,22 @@ class _Rows:
         order, members = self._plan(epoch)
         first, last = self._starts[order[index] : order[index] + 2]
         row, start = _empty(self._length), 0
-        for segment, member in enumerate(members[first:last], 1):
-            tokens, scored = self._examples[member]
-            end = start + len(tokens)
-            row.tokens[start:end] = tokens
-            row.positions[start:end] = np.arange(len(tokens))
-            row.segments[start:end] = segment
-            row.labels[start : end - 1] = np.where(scored[1:], tokens[1:], -1)
-            start = end
+        splits, values, segment = self._examples.splits, self._examples.values, 0
+        if values is not None:
+            row = row._replace(values=np.zeros(self._length, values.dtype))
+        for member in members[first:last]:
+            whole, cuts = self._examples[member], [] if splits is None else [splits[member]]
+            for tokens, scored in zip(
+                *(np.split(x, cuts) if cuts else [x] for x in whole), strict=True
+            ):
+                end, segment = start + len(tokens), segment + 1
+                row.tokens[start:end] = tokens
+                row.positions[start:end] = np.arange(len(tokens))
+                row.segments[start:end] = segment
+                row.labels[start : end - 1] = np.where(scored[1:], tokens[1:], -1)
+                if values is not None:
+                    row.values[start:end] = values[member]
+                start = end
         return row
 
 

@@ -1,5 +1,8 @@
 """Rows from files and sequences, each with the place that an error should name."""
 
+import csv
+import dataclasses
+import itertools
 import json
 import os
 import re
@@ -32,8 +35,29 @@ def located(place: str) -> Iterator[None]:
         raise JGemmaError(f"{place}: The row is nested too deeply.") from None
 
 
+@dataclasses.dataclass(frozen=True)
+class Subset:
+    """Some rows of other data, which keep their places there."""
+
+    data: Data
+    chosen: Iterable[bool]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row.value for row in read_rows(self))
+
+
+def home_of(data: Data) -> Path:
+    """The folder from which the data's own paths begin."""
+    if isinstance(data, Subset):
+        return home_of(data.data)
+    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else Path()
+    return path if path.is_dir() else path.parent
+
+
 def read_rows(data: Data) -> Iterator[Row]:
-    if isinstance(data, str | os.PathLike):
+    if isinstance(data, Subset):
+        yield from itertools.compress(read_rows(data.data), data.chosen)
+    elif isinstance(data, str | os.PathLike):
         for path in _files(Path(data).expanduser()):
             try:
                 yield from READERS[path.suffix.lower()](path)
@@ -103,6 +127,21 @@ def read_text(path: Path) -> Iterator[Row]:
         while text := _read_lines(file, _BLOCK, line):
             yield Row(f"{path}, line {line}", {"text": text})
             line += text.count("\n")
+
+
+def read_table(path: Path) -> Iterator[Row]:
+    """Rows under a header. Every cell stays text."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        table = csv.DictReader(
+            file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", strict=True
+        )
+        try:
+            for row in table:
+                if None in row:
+                    raise csv.Error("it has more cells than the header")
+                yield Row(f"{path}, line {table.line_num}", row)
+        except (csv.Error, UnicodeDecodeError) as error:
+            raise JGemmaError(f"{path}, after line {table.line_num}: {error}.") from None
 
 
 def read_json(path: Path) -> Iterator[Row]:
@@ -195,4 +234,6 @@ READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".txt": read_text,
+    ".csv": read_table,
+    ".tsv": read_table,
 }

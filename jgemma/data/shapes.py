@@ -84,9 +84,7 @@ _MASK = ("scored", "completion_mask", "assistant_masks")
 
 def _conversation(columns: Columns, turns: Any) -> Conversation:
     turns = parsed(turns)
-    messages = clean_messages(
-        list(map(_from_sharegpt, turns)) if isinstance(turns, list) else turns
-    )
+    messages = clean_messages(list(map(from_sharegpt, turns)) if isinstance(turns, list) else turns)
     for message in messages:
         check_unicode(message["content"])
         if message.get("weight", 1) not in (0, 1):
@@ -115,7 +113,7 @@ def _place_images(messages: list[Message], column: Any) -> None:
             message["images"] = [given.pop(0) if x is None else x for x in message["images"]]
 
 
-def _from_sharegpt(turn: Any) -> Any:
+def from_sharegpt(turn: Any) -> Any:
     if not isinstance(turn, Mapping) or "from" not in turn:
         return turn
     if turn["from"] == "function_call":
@@ -192,7 +190,7 @@ def _has_tokens(columns: Columns) -> bool:
 
 def _preference(columns: Columns) -> Document:
     raise JGemmaError(
-        "The row is a preference pair (`chosen` and `rejected`). For supervised tuning, make the "
+        "The row is a preference pair (`chosen` and `rejected`). Use method=dpo, or make the "
         "chosen reply the row's completion or last message."
     )
 

@@ -16,6 +16,7 @@ from jgemma.errors import JGemmaError
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
+SCORE = "score.weight"  # A classifier's head.
 READERS = min(8, os.cpu_count() or 1)
 _CHUNK_VALUES = 1 << 20
 
@@ -53,6 +54,17 @@ class Arrays:
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         array = self._arrays[name]
         return array[rows] if array.ndim else array
+
+
+class Joined:
+    """Checkpoints as one. Where two have a tensor, it is the later one's."""
+
+    def __init__(self, *parts: Checkpoint):
+        self._homes = {name: part for part in parts for name in part.tensors}
+        self.tensors = {name: part.tensors[name] for name, part in self._homes.items()}
+
+    def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        return self._homes[name].read(name, rows)
 
 
 def some(names: Collection[str]) -> str:

@@ -1,7 +1,8 @@
 """The small files beside a model's weights."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from jgemma import text
 from jgemma.config import Config, parse_config
 from jgemma.config.vision import Vision, parse_vision
 from jgemma.errors import JGemmaError
+from jgemma.formats.checkpoint import SCORE, Checkpoint
 from jgemma.formats.location import CONFIG, Location
 from jgemma.text.files import read_json
 
@@ -50,6 +52,33 @@ def read_vision(location: Location) -> Vision | None:
     location.fetch([CONFIG, *_PROCESSORS])
     older, newer = (read_json(location.folder / name) for name in _PROCESSORS)
     return parse_vision(read_json(location.folder / CONFIG), newer.get("image_processor") or older)
+
+
+def read_classifier(
+    location: Location, checkpoint: Checkpoint, config: Config
+) -> tuple[list[str], np.ndarray] | None:
+    """The labels and the head of a model for sequence classification."""
+    if (head := checkpoint.tensors.get(SCORE)) is None:
+        return None
+    names = read_json(location.folder / CONFIG).get("id2label") or {}
+    if head.shape[1:] != (config.hidden_size,):
+        raise JGemmaError(f"{location.name}: {SCORE} has shape {head.shape}, which fits no head.")
+    return [names.get(str(n), f"LABEL_{n}") for n in range(head.shape[0])], checkpoint.read(SCORE)
+
+
+def write_labels(folder: Path, labels: Sequence[str], pad_id: int | None) -> None:
+    """Make the config.json in `folder` that of a classifier."""
+    values = read_json(folder / CONFIG)
+    classes = [
+        re.sub("For[A-Za-z]+$", "ForSequenceClassification", x)
+        for x in values.get("architectures") or ()
+    ]
+    values |= {"architectures": classes, "id2label": dict(enumerate(labels))}
+    values["label2id"] = {label: number for number, label in enumerate(labels)}
+    values["problem_type"] = "regression" if len(labels) == 1 else "single_label_classification"
+    if values.get("pad_token_id") is None:  # transformers finds each row's end by it.
+        values["pad_token_id"] = pad_id
+    write_json(folder / CONFIG, values)
 
 
 def is_4_bit(location: Location) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jgemma.config import Config
-from jgemma.formats.checkpoint import chunks
+from jgemma.formats.checkpoint import SCORE, chunks
 from jgemma.modules import Decoder, Linear
 from jgemma.modules.quantize import is_projection
 from jgemma.modules.weight import GROUPINGS
@@ -88,9 +88,8 @@ def weights(decoder: Decoder) -> Iterator[Weight]:
             if isinstance(module, Linear):
                 yield Weight(variable, tuple(_fused(module, ".".join(names[:-1]), key)))
             else:
-                name = ".".join([*names, key]).removesuffix(".weight") + ".weight" * (
-                    not variable.bare
-                )
+                ending = "" if variable.get_metadata().get("bare") else ".weight"
+                name = ".".join([*names, key]).removesuffix(".weight") + ending
                 yield Weight(variable, (Part(name, variable.get_value().shape),))
 
 
@@ -141,4 +140,4 @@ def is_unused(name: str, config: Config) -> bool:
     borrowed = (keys := _KEYS.search(name)) and len(config.cached_layers) <= int(keys[1]) < len(
         config.layers
     )
-    return in_tower or bool(borrowed) or name.endswith("rotary_emb.inv_freq")
+    return in_tower or bool(borrowed) or name == SCORE or name.endswith("rotary_emb.inv_freq")

@@ -1,12 +1,13 @@
 """A run folder: `run.json`, `metrics.jsonl`, `loss.svg` and `checkpoints/STEP/`.
 
 A checkpoint holds `adapters`, stacked as `run.json` lists them; `weights`, the base weights that
-were trained, by their paths in the decoder; and `optimizer`. An empty part is left out.
+were trained, by their paths in the decoder; `classifier`; and `optimizer`. An empty
+part is left out.
 """
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,15 +68,37 @@ def last_step(folder: Path) -> int:
     return max((int(name) for name in names if name.isdecimal()), default=0)
 
 
-def last_metrics(folder: Path) -> dict[str, float]:
-    return json.loads((folder / METRICS).read_bytes().splitlines()[-1])
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """A line that a crash cut short is left out."""
+    with _reading(folder / METRICS):
+        return list(map(json.loads, (folder / METRICS).read_bytes().split(b"\n")[:-1]))
 
 
-def read_checkpoint(folder: Path, part: str, like: Any) -> Any:
-    """One part of the newest checkpoint, with the shapes, types and shardings of `like`."""
+def best_step(exams: Sequence[Mapping[str, Any]], name: str) -> int | None:
+    """The first with the best `name`: the least of a loss or error, and otherwise the most."""
+    sign = 1 if any(word in name for word in ("loss", "perplexity", "error")) else -1
+    return min(exams, key=lambda exam: sign * exam[name])["step"] if exams else None
+
+
+def chosen_step(folder: Path) -> int:
+    """The checkpoint that stands for the run: the best if it keeps that, or else the newest."""
+    last, name = last_step(folder), read_manifest(folder)["best_by"]
+    exams = [x for x in read_metrics(folder)[:last] if name in x] if name and last else []
+    return (name and best_step(exams, name)) or last
+
+
+def read_classifier(folder: Path, size: int) -> tuple[list[str], np.ndarray] | None:
+    if not (labels := read_manifest(folder)["labels"]):
+        return None
+    like = {"weight": np.empty((len(labels), size), np.float32)}
+    return labels, read_checkpoint(folder, chosen_step(folder), "classifier", like)["weight"]
+
+
+def read_checkpoint(folder: Path, step: int, part: str, like: Any) -> Any:
+    """One part of a checkpoint, with the shapes, types and shardings of `like`."""
     from orbax.checkpoint import v1 as ocp  # Slow to import.
 
-    if not (step := last_step(folder)):
+    if not step:
         raise JGemmaError(f"The run in {folder} has no checkpoint yet. Run its command again.")
     path = folder.resolve() / CHECKPOINTS / str(step)
     with _reading(path):
@@ -87,7 +110,7 @@ def read_adapters(folder: Path) -> dict[str, "Factors"]:
 
     layout = read_manifest(folder)["adapters"]
     on_host = {key: _empty_stacks(key, len(members)) for key, members in layout.items()}
-    stacks = read_checkpoint(folder, "adapters", on_host) if layout else {}
+    stacks = read_checkpoint(folder, chosen_step(folder), "adapters", on_host) if layout else {}
     with _reading(folder):
         return {
             name: Factors(stacks[key]["a"][index], stacks[key]["b"][index], alpha)
@@ -111,13 +134,15 @@ def with_trained_weights(folder: Path, decoder: "Decoder") -> "Decoder":
 
     if not (trained := read_manifest(folder)["weights"]):
         return decoder
+    if "lm_head" in trained and decoder.lm_head is None:
+        decoder = lora.untie(decoder)
     decoder = lora.unfreeze(decoder, set(trained).__contains__)
     variables = {name: x for name, x in lora.base_weights(decoder).items() if name in trained}
     like = {
         name: jax.ShapeDtypeStruct(x.shape, "float32", sharding=layout.shardings(x, decoder.mesh))
         for name, x in variables.items()
     }
-    for name, value in read_checkpoint(folder, "weights", like).items():
+    for name, value in read_checkpoint(folder, chosen_step(folder), "weights", like).items():
         variables[name].set_value(value)
     return decoder
 

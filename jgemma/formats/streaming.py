@@ -15,7 +15,7 @@ from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import names
 from jgemma.formats.bitsandbytes import FourBit
-from jgemma.formats.checkpoint import FLOATS, READERS, Checkpoint, Tensor, chunks, same, some
+from jgemma.formats.checkpoint import FLOATS, READERS, SCORE, Checkpoint, Tensor, chunks, same, some
 from jgemma.modules import Decoder, layout
 from jgemma.modules.quantize import quantized
 from jgemma.modules.weight import spec_of
@@ -38,6 +38,8 @@ def read_decoder(
     Errors name `label`. Projections are quantised to `kind` as they arrive. `poll` is called
     before each weight, and may raise to give up.
     """
+    if SCORE in checkpoint.tensors and not any(x.endswith(names.HEAD) for x in checkpoint.tensors):
+        config = dataclasses.replace(config, tied_head=True)  # A classifier needs no other head.
     naming = names.Naming.of(checkpoint.tensors, config.tied_head)
     if _has_own_head(checkpoint, naming):
         say(f"{label} ties its head to its embedding but stores a different one, which is used.")

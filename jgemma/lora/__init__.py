@@ -3,7 +3,15 @@
 Each function takes a `Model` or any module inside one, and leaves it as it was.
 """
 
-from jgemma.lora.adapters import add, attach, fold, projections
+from jgemma.lora.adapters import (
+    add,
+    attach,
+    fold,
+    projections,
+    untie,
+    with_classifier,
+    with_dropout,
+)
 from jgemma.lora.bank import bank, select
 from jgemma.lora.partition import UNFROZEN, Frozen, base_weights, freeze, merge, split, unfreeze
 from jgemma.lora.stacked import Stacked
@@ -23,4 +31,7 @@ __all__ = [
     "select",
     "split",
     "unfreeze",
+    "untie",
+    "with_classifier",
+    "with_dropout",
 ]

@@ -1,6 +1,8 @@
 """Adding adapters to a model, and folding them into its weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -8,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jgemma import sharding
 from jgemma.errors import JGemmaError
-from jgemma.modules import Adapter, Linear
+from jgemma.modules import Adapter, Decoder, Linear
+from jgemma.modules.classifier import Classifier
 from jgemma.modules.weight import GROUPINGS
+from jgemma.ops.linear import Dropout
 from jgemma.ops.matmul import einsum
 from jgemma.ops.quantized import dense
 
@@ -53,12 +58,16 @@ def add(
     alpha: float | None = None,
     targets: Sequence[str] | None = None,
     seed: int = 0,
+    *,
+    layers: Iterable[int] | None = None,
+    init: str = "uniform",
 ) -> Module:
     """The model with new adapters, which start as no change.
 
     `targets` are projection names or their ends (`"q_proj"`); the default is those of attention
     and the MLP.
-    `alpha` defaults to `rank`.
+    `alpha` defaults to `rank`. A target may also be a regular expression for a whole name, and
+    `layers` limits them. A starts as `init` says: "uniform" or "gaussian", both as in PEFT.
     """
     found = list(projections(model))
     if any(part in linear.adapters for _, linear, part in found):
@@ -66,10 +75,17 @@ def add(
     parts = list(dict.fromkeys(part for _, _, part in found))
     chosen = set()
     for target in [x for x in parts if x.endswith("_proj")] if targets is None else targets:
-        matches = {name for name, _, _ in found if f".{name}".endswith(f".{target}")}
+        matches = {name for name, _, _ in found if _matches(name, target)}
         if not matches:
             raise JGemmaError(f"No projection is named {target!r}; choose from {', '.join(parts)}.")
         chosen |= matches
+    if layers is not None:
+        starts = {f"layers.{layer}.": layer for layer in layers}
+        for start in (x for x in starts if not any(name.startswith(x) for name in chosen)):
+            raise JGemmaError(f"Layer {starts[start]} has no projection to adapt.")
+        chosen = {name for name in chosen if name.startswith(tuple(starts))}
+    if init not in ("uniform", "gaussian"):
+        raise JGemmaError(f"init must be uniform or gaussian, not {init!r}.")
     # Drawn on the host: on a device, each shape would cost a compilation.
     random = np.random.default_rng(seed)
     adapters = {}
@@ -77,9 +93,42 @@ def add(
         if name in chosen:
             outputs, inputs = linear.part_shape(part)
             a = (2 * random.random((rank, inputs), np.float32) - 1) * inputs**-0.5
+            if init == "gaussian":
+                a = random.standard_normal(a.shape, np.float32) / rank
             b = np.zeros((outputs, rank), np.float32)
             adapters[name] = Adapter(jax.device_put(a), jax.device_put(b), float(alpha or rank))
     return attach(model, adapters)
+
+
+def _matches(name: str, target: str) -> bool:
+    try:
+        return f".{name}".endswith(f".{target}") or bool(re.fullmatch(target, name))
+    except re.error:
+        return False
+
+
+def with_dropout(model: Module, rate: float, key: jax.Array) -> Module:
+    """The model with that share of each adapter's inputs dropped, by draws from `key`."""
+    model = jax.tree.map(lambda array: array, model)
+    linears = [x for _, x in nnx.iter_modules(model) if isinstance(x, Linear) and x.adapters]
+    for linear, own in zip(linears, jax.random.split(key, len(linears)), strict=True):
+        linear.dropout = nnx.data(Dropout(own, rate))
+    return model
+
+
+def with_classifier(decoder: Decoder, labels: Sequence[str], weight: np.ndarray) -> Decoder:
+    decoder = jax.tree.map(lambda array: array, decoder)
+    values = jax.device_put(weight.astype(np.float32), sharding.on(decoder.mesh))
+    decoder.classifier = nnx.data(Classifier(labels, values))
+    return decoder
+
+
+def untie(decoder: Decoder) -> Decoder:
+    """The decoder with a head of its own, which starts as its embedding."""
+    decoder = jax.tree.map(lambda array: array, decoder)
+    decoder.lm_head = nnx.data(decoder.embed_tokens.replace())
+    decoder.config = dataclasses.replace(decoder.config, tied_head=False)
+    return decoder
 
 
 def fold(model: Module) -> Module:

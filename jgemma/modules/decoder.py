@@ -19,6 +19,7 @@ from jgemma.modules import layout, table
 from jgemma.modules.altup import AltUpBlock, StreamProjections
 from jgemma.modules.attention import LayerCache, Placement
 from jgemma.modules.block import Block, Stream
+from jgemma.modules.classifier import Classifier
 from jgemma.modules.linear import Linear
 from jgemma.modules.norm import Norm
 from jgemma.modules.per_layer import PerLayerEmbedding
@@ -70,6 +71,7 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([block(config, layer, dtype) for layer in config.layers])
         self.norm = Norm(config, dtype)
         self.lm_head = None if config.tied_head else rows()
+        self.classifier: Classifier | None = nnx.data(None)
         self.has_unfrozen = False
         """Whether `jgemma.lora.unfreeze` has marked any base weight."""
         self.mesh: Any = None

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jgemma import sharding
 from jgemma.modules.weight import use, weight
-from jgemma.ops.linear import LowRank, Projection, project
+from jgemma.ops.linear import Dropout, LowRank, Projection, project
 
 
 class Adapter(nnx.Module):
@@ -48,6 +48,7 @@ class Linear(nnx.Module):
         self.adapters: nnx.Dict = nnx.Dict()
         self.chosen: Array | None = nnx.data(None)
         """Set by `jgemma.lora.select`."""
+        self.dropout: Dropout | None = nnx.data(None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,7 +98,9 @@ class Linear(nnx.Module):
             downs.append(jnp.pad(a, [spare, (0, 0)]))
             ups.append(jnp.pad(b, [(0, 0), spare]).reshape(*groups, count, width, rank))
         owners = tuple(index for index, (_, count) in enumerate(self.parts) for _ in range(count))
-        return LowRank(jnp.stack(downs), jnp.concatenate(ups, axis=-3), owners, self.chosen)
+        return LowRank(
+            jnp.stack(downs), jnp.concatenate(ups, axis=-3), owners, self.chosen, self.dropout
+        )
 
     def __call__(self, x: Float[Array, "*N In"]) -> Float[Array, "..."]:
         """`[*N, *groups, slots, width]`."""

@@ -17,6 +17,16 @@ from jgemma.ops.quantized import Quantized
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Dropout:
+    key: Array
+    rate: float = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.where(jax.random.bernoulli(self.key, self.rate, x.shape), 0, x / (1 - self.rate))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class LowRank:
     """Float32 adapters of one rank, scaled. The outputs in slot `s` use `down[parts[s]]`."""
 
@@ -25,6 +35,11 @@ class LowRank:
     parts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     chosen: Float[Array, "N sets"] | None = None
     """If the rank holds several sets of adapters, a 1 for the set that each row uses."""
+    dropout: Dropout | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.chosen is None and self.dropout is None
 
     def joined(self) -> tuple[Float[Array, "PR In"], Float[Array, "*groups slots width PR"]]:
         """All parts as one update, `up @ down`, in which `up` is block-diagonal."""
@@ -43,12 +58,15 @@ class Projection:
 
 def project(x: Float[Array, "*N In"], projection: Projection) -> Float[Array, "..."]:
     """`[*N, *groups, slots, width]`."""
+    down: Array | None
     down, up = projection.update.joined() if projection.update else (None, None)
     rows, update, low = x.reshape(-1, x.shape[-1]), projection.update, None
     if update and update.chosen is not None:
         sets = update.down.reshape(len(update.down), update.chosen.shape[1], -1, x.shape[-1])
         low = einsum("ni,psri->npsr", rows, sets.astype(x.dtype))
         down, low = None, jnp.where(update.chosen[:, None, :, None], low, 0).reshape(len(rows), -1)
+    elif update and update.dropout and down is not None:
+        down, low = None, einsum("ni,ri->nr", update.dropout(rows), down.astype(x.dtype))
     y, _ = adapted(rows, projection, down=down, low=low, up=up)
     return y.reshape(*x.shape[:-1], *y.shape[1:])
 

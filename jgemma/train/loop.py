@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,54 +14,85 @@ import numpy as np
 from jgemma import hosts
 from jgemma.console import say
 from jgemma.errors import JGemmaError
+from jgemma.train.course import Course
 from jgemma.train.progress import Progress
 from jgemma.train.run import Run
-from jgemma.train.schedule import Schedule
+from jgemma.train.settings import Settings
 from jgemma.train.tuner import Tuner
 
+Metrics = dict[str, float]
 
-def train(tuner: Tuner, batches: Any, schedule: Schedule, run: Run) -> None:
-    """Go on from the run's last checkpoint to the end."""
-    done = run.last_step
-    clock = time.perf_counter()
+_EXAMS = 10  # In a run, unless `eval_every` says.
 
-    def record(number: int, tokens: int, metrics: Any) -> None:
-        nonlocal clock
-        loss, scored, grad_norm = map(float, jax.device_get(metrics))
+
+def train(
+    tuner: Tuner,
+    course: Course,
+    run: Run,
+    settings: Settings,
+    examine: Callable[[], Metrics] | None,
+) -> None:
+    """Go on from the run's last checkpoint to the end. `examine` scores the model as it is."""
+    schedule, clock, stop_asked = course.schedule, time.perf_counter(), False
+    examine_every = settings.eval_every or -(-schedule.steps // _EXAMS)
+
+    def record(number: int, result: Any, known: Metrics, examined: bool = False) -> None:
+        nonlocal clock, stop_asked
+        loss, scored, grad_norm = map(float, jax.device_get(result))
         if not math.isfinite(loss + grad_norm):
             raise JGemmaError(
                 f"At step {number} the loss is {loss:.4g} and the gradient's norm {grad_norm:.4g}, "
                 f"so training stopped. {run.describe_saved()} Try a lower learning_rate."
             )
-        seconds, clock = time.perf_counter() - clock, time.perf_counter()
-        run.log(
-            step=number,
-            loss=loss,
-            learning_rate=schedule.learning_rate(number),
-            grad_norm=grad_norm,
-            tokens=tokens,
-            scored_tokens=int(scored),
-            seconds=round(seconds, 4),
-        )
-        progress.update(number, loss, tokens, seconds)
+        seconds = time.perf_counter() - clock
+        metrics = {
+            "step": number,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "scored_tokens": int(scored),
+        }
+        metrics |= known | {"seconds": round(seconds, 4)}
+        if examine and examined:
+            held_out = {f"eval_{name}": value for name, value in examine().items()}
+            say(f"step {number}  " + "  ".join(f"{name} {x:.4g}" for name, x in held_out.items()))
+            metrics |= held_out
+        run.log(metrics)
+        progress.update(number, loss, int(known["tokens"]), seconds)
+        stop_asked |= True in [call(metrics) is True for call in settings.callbacks]
+        clock = time.perf_counter()
 
-    with Progress(done, schedule.steps) as progress, _held_signals() as signals:
-        running = None
-        for number in range(done + 1, schedule.steps + 1):
-            batch = batches[number - 1]
-            metrics = tuner.step(batch, schedule.learning_rate(number))
+    with Progress(run.last_step, schedule.steps) as progress, _held_signals() as signals:
+        running: Any = None
+        for number in range(run.last_step + 1, schedule.steps + 1):
+            try:
+                batch, known = course.batch(number, tuner.decoder)
+            except JGemmaError as error:  # The fault is not in the steps so far, so keep them.
+                if running:
+                    record(*running)
+                    run.save(number - 1, tuner.trainable, tuner.state, wait=True)
+                raise JGemmaError(f"At step {number}: {error} {run.describe_saved()}") from error
+            rate = schedule.learning_rate(number)
+            result = tuner.step(batch, rate, number)
             if running:
                 record(*running)
-            running = number, int(np.count_nonzero(batch.segments)), metrics
-            stopping = any(hosts.everyones(bool(signals)))
-            if stopping or number % run.save_every == 0 or number == schedule.steps:
-                record(*running)
-                running = None
-                last = stopping or number == schedule.steps
-                run.save(number, tuner.trainable, tuner.state, wait=last)
-            if stopping:
+            tokens = int(np.count_nonzero(batch.segments))
+            running = number, result, {"learning_rate": rate, "tokens": tokens} | known
+            asked = hosts.everyones(2 if signals else stop_asked)
+            last = any(asked) or number == schedule.steps
+            examined = examine is not None and (
+                number % examine_every == 0 or number == schedule.steps
+            )
+            if last or examined or number % run.save_every == 0:
+                record(number, result, running[2], examined)
+                running, last = None, last or run.out_of_patience
+                if last or number % run.save_every == 0 or run.best_step == number:
+                    run.save(number, tuner.trainable, tuner.state, wait=last)
+            if 2 in asked:
                 say(f"Stopped. {run.describe_saved()} The same command goes on from there.")
                 signals[:] = signals or [signal.SIGINT]  # It came to another host.
+            elif last and number < schedule.steps:
+                say(f"Stopped early, at step {number}.")
+            if last:
                 break
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +23,7 @@ from jgemma.train.settings import Settings
 _LOCK = ".lock"
 _DRAFT = f".{stored.MANIFEST}.partial"
 # Settings that may differ when a run goes on.
-_ADJUSTABLE = ("epochs", "steps", "save_every", "keep", "memory_limit")
+_ADJUSTABLE = ("epochs", "steps", "save_every", "keep", "memory_limit", "eval_every", "patience")
 
 
 class Run:
@@ -32,8 +33,10 @@ class Run:
         self.last_step = stored.last_step(folder)
         self.manifest = stored.read_manifest(folder) if self.last_step else None
         """That of the run so far, if it got as far as a checkpoint."""
-        self._keep = settings.keep
-        self._losses: list[float] = []
+        self._settings = settings
+        history = stored.read_metrics(folder)[: self.last_step] if self.last_step else []
+        self._losses = [metrics["loss"] for metrics in history]
+        self._exams = [metrics for metrics in history if settings.watched in metrics]
         self._saver = saver
         self._saving: Future[Any] = saver.submit(_orbax)  # Imported while the step compiles.
 
@@ -61,10 +64,29 @@ class Run:
             file.seek(0)
             lines = file.readlines()[: self.last_step]
             file.truncate(sum(map(len, lines)))
-        self._losses = [json.loads(line)["loss"] for line in lines]
 
-    def log(self, **metrics: float) -> None:
+    @property
+    def best_step(self) -> int | None:
+        """That of the checkpoint to keep, if one is wanted."""
+        return (
+            stored.best_step(self._exams, self._settings.watched)
+            if self._settings.keep_best
+            else None
+        )
+
+    @property
+    def out_of_patience(self) -> bool:
+        best = stored.best_step(self._exams, self._settings.watched) or 0
+        return sum(exam["step"] > best for exam in self._exams) >= (
+            self._settings.patience or math.inf
+        )
+
+    def log(self, metrics: dict[str, float]) -> None:
         self._losses.append(metrics["loss"])
+        if self._settings.watched in metrics:
+            self._exams.append(metrics)
+        elif known := [name.removeprefix("eval_") for name in metrics if name.startswith("eval_")]:
+            raise JGemmaError(f"best_by must be one of {', '.join(known)}.")
         if hosts.leads():
             with (self.folder / stored.METRICS).open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
@@ -75,19 +97,21 @@ class Run:
         with _as_os_error():
             path = self.folder / stored.CHECKPOINTS / str(step)
             writing = _orbax().save_checkpointables_async(path, _parts(trainable, state))
-        self._saving = self._saver.submit(self._finish, step, writing)
+        self._saving = self._saver.submit(self._finish, step, self.best_step, writing)
         if wait:
             self._saving.result()
 
-    def restore(self, trainable: Any, state: Any) -> tuple[Any, Any]:
-        """The newest checkpoint's values, in trees laid out like these, which are deleted."""
+    def restore(self, step: int, trainable: Any, state: Any) -> tuple[Any, Any]:
+        """A checkpoint's values, in trees laid out like these, which are deleted."""
         self._saving.result()
         leaves, structure = jax.tree.flatten((trainable, state))
         like = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves]
         for leaf in leaves:
             leaf.delete()
         for name, places in _parts(*jax.tree.unflatten(structure, range(len(like)))).items():
-            part = stored.read_checkpoint(self.folder, name, jax.tree.map(like.__getitem__, places))
+            part = stored.read_checkpoint(
+                self.folder, step, name, jax.tree.map(like.__getitem__, places)
+            )
             for place, value in zip(*map(jax.tree.leaves, (places, part)), strict=True):
                 leaves[place] = value
         return jax.tree.unflatten(structure, leaves)
@@ -97,14 +121,16 @@ class Run:
         step = stored.last_step(self.folder)
         return f"Step {step} is saved in {self.folder}." if step else "Nothing was saved."
 
-    def _finish(self, step: int, writing: Any) -> None:
+    def _finish(self, step: int, best: int | None, writing: Any) -> None:
         with _as_os_error():
             writing.result()
         if not hosts.leads():
             return
         home = self.folder / stored.CHECKPOINTS
         steps = sorted(int(path.name) for path in home.iterdir() if path.name.isdecimal())
-        for path in set(home.iterdir()) - {home / str(kept) for kept in steps[-self._keep :]}:
+        for path in set(home.iterdir()) - {
+            home / str(kept) for kept in (*steps[-self._settings.keep :], best)
+        }:
             if path.name.partition(".")[0].isdecimal():  # Old, or cut short by a crash.
                 # Renamed first, so that a crash leaves no part of one under its plain name.
                 shutil.rmtree(path.rename(path.with_name(f"{path.name}.old")))
@@ -150,15 +176,19 @@ def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
         **settings,
         "other adapters": manifest["adapters"],
         "other trained weights": manifest["weights"],
+        "other labels": manifest["labels"],
         "other data": manifest["data"]["fingerprint"],
     }
 
 
 def _parts(trainable: Any, state: Any) -> dict[str, Any]:
     flat = nnx.to_flat_state(trainable)
+    base = {".".join(map(str, at[1:])): x.get_value() for at, x in flat if at[0] == "base"}
+    classifier = base.pop("classifier.weight", None)
     parts = {
         "adapters": nnx.to_pure_dict(trainable).get("stacks"),
-        "weights": {".".join(map(str, at[1:])): x.get_value() for at, x in flat if at[0] == "base"},
+        "weights": base,
+        "classifier": None if classifier is None else {"weight": classifier},
         "optimizer": {f"{index:05}": leaf for index, leaf in enumerate(jax.tree.leaves(state))},
     }
     return {name: part for name, part in parts.items() if part}

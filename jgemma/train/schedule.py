@@ -19,11 +19,19 @@ class Schedule:
     steps: int
     warmup_steps: int
     peak_rate: float
+    fall: str = "linear"
+
+    @classmethod
+    def of(cls, settings: Settings, batch_size: int, length: int, steps: int) -> "Schedule":
+        warmup = round(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
+        return cls(batch_size, length, steps, warmup, settings.peak_rate, settings.schedule)
 
     def learning_rate(self, step: int) -> float:
-        """A linear rise and fall, which is above zero from the first step (1) to the last."""
+        """A linear rise and then a fall. It is above zero from the first step (1) to the last."""
         rising = step / (self.warmup_steps + 1)
         falling = (self.steps + 1 - step) / max(self.steps - self.warmup_steps, 1)
+        if self.fall != "linear":
+            falling = 1 if self.fall == "constant" else math.sin(min(falling, 1) * math.pi / 2) ** 2
         return self.peak_rate * min(rising, falling)
 
 
@@ -48,9 +56,7 @@ def lay_out(examples: data.Examples, settings: Settings, devices: int = 1) -> tu
     else:
         row_count = math.ceil(epoch_rows * (settings.epochs or 1))
     batches = data.batches(rows(math.ceil(row_count / epoch_rows))[:row_count], batch_size)
-    steps = len(batches)
-    warmup = round(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
-    return Schedule(batch_size, length, steps, warmup, settings.peak_rate), batches
+    return Schedule.of(settings, batch_size, length, len(batches)), batches
 
 
 def default_batch_size(length: int, epoch_rows: float = math.inf, devices: int = 1) -> int:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jgemma.errors import JGemmaError
@@ -26,7 +27,25 @@ _LEAST = {
     "save_every": 1,
     "keep": 1,
     "seed": 0,
+    "last_layers": 1,
+    "dropout": 0.0,
+    "modules_learning_rate": 0.0,
+    "beta": 0.0,
+    "samples": 2,
+    "max_new_tokens": 1,
+    "eval_every": 1,
+    "eval_share": 1e-9,
+    "patience": 1,
 }
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "method": ("sft", "dpo", "grpo", "classify"),
+    "schedule": ("linear", "cosine", "constant"),
+    "dpo_loss": ("sigmoid", "ipo", "sigmoid_norm"),
+    **dict.fromkeys(("packing", "full", "rslora", "keep_best"), (True, False)),
+}
+_ONLY_FOR: dict[str, tuple[str, ...]] = {"beta": ("dpo", "grpo"), "dpo_loss": ("dpo",)}
+_ONLY_FOR |= dict.fromkeys(("rewards", "samples", "max_new_tokens"), ("grpo",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +56,13 @@ class Settings:
     rank: int | None = None
     alpha: float | None = None
     targets: Sequence[str] | None = None
+    layers: Sequence[int] | None = None
+    last_layers: int | None = None
+    rslora: bool = False
+    init: str | None = None
+    dropout: float = 0.0
+    modules: Sequence[str] | None = None
+    modules_learning_rate: float | None = None
     full: bool = False
     epochs: float | None = None
     steps: int | None = None
@@ -51,11 +77,55 @@ class Settings:
     keep: int = 2
     seed: int = 0
     memory_limit: int | None = None
+    optimizer: Any = "adamw"
+    schedule: str = "linear"
+    eval_data: Any = None
+    eval_share: float | None = None
+    eval_every: int | None = None
+    keep_best: bool = False
+    best_by: str | None = None
+    patience: int | None = None
+    metrics: Callable[..., Any] | None = None
+    callbacks: Sequence[Callable[..., Any]] = ()
+    beta: float | None = None
+    dpo_loss: str = "sigmoid"
+    rewards: Sequence[Callable[..., Any]] | None = None
+    samples: int = 8
+    max_new_tokens: int = 256
 
     @property
     def adapter_choices(self) -> list[str]:
         """The settings that were given and that shape new adapters."""
-        return [name for name in ("rank", "alpha", "targets") if getattr(self, name)]
+        names = "rank", "alpha", "targets", "layers", "last_layers", "rslora", "init", "modules"
+        return [name for name in names if getattr(self, name)]
+
+    @property
+    def modules_share(self) -> float:
+        """The learning rate of base weights trained beside adapters, over the adapters'."""
+        if self.full or not self.peak_rate:
+            return 1.0
+        return (
+            0.1
+            if self.modules_learning_rate is None
+            else self.modules_learning_rate / self.peak_rate
+        )
+
+    @property
+    def watched(self) -> str:
+        """The logged metric that says which checkpoint is best."""
+        return "eval_" + (self.best_by or ("reward" if self.method == "grpo" else "loss"))
+
+    def recorded(self) -> dict[str, Any]:
+        """As JSON. Functions are known by name, and what only watches a run is left out."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        kept = {
+            name: x
+            for name, x in values.items()
+            if name not in ("eval_data", "metrics", "callbacks")
+        }
+        return json.loads(
+            json.dumps(kept, default=lambda x: getattr(x, "__name__", type(x).__name__))
+        )
 
     @property
     def peak_rate(self) -> float:
@@ -72,21 +142,49 @@ class Settings:
         values = {name: value for name, value in given.items() if value is not None}
         for name in values.keys() & _LEAST.keys():
             values[name] = _number(name, values[name])
-        if "targets" in values:
-            values["targets"] = _names(values["targets"])
+        for name in values.keys() & {"targets", "modules"}:
+            values[name] = _names(name, values[name])
+        for name in values.keys() & {"rewards", "callbacks"}:
+            values[name] = (
+                list(values[name]) if isinstance(values[name], Sequence) else [values[name]]
+            )
+            if not all(map(callable, values[name])):
+                raise JGemmaError(f"{name} must be functions, not {values[name]!r}.")
+        if "layers" in values:
+            values["layers"] = _layers(values["layers"])
         if "memory_limit" in values:
             values["memory_limit"] = _bytes(values["memory_limit"])
         settings = cls(**values)
-        if settings.method != "sft":
-            raise JGemmaError(f"method must be 'sft', not {settings.method!r}.")
-        for name in ("packing", "full"):
-            if not isinstance(value := getattr(settings, name), bool):
-                raise JGemmaError(f"{name} must be True or False, not {value!r}.")
-        if settings.full and (extra := settings.adapter_choices):
-            raise JGemmaError(f"full trains every weight and no adapters, so leave {extra[0]} out.")
-        if settings.epochs and settings.steps:
-            raise JGemmaError("Give epochs or steps, not both.")
+        settings._check_choices()
         return settings
+
+    def _check_choices(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices or type(value) is not type(choices[0]):
+                raise JGemmaError(
+                    f"{name} must be one of {', '.join(map(str, choices))}; not {value!r}."
+                )
+        for name in ("dropout", "eval_share"):
+            if (getattr(self, name) or 0) >= 1:
+                raise JGemmaError(f"{name} is a share, so it must be below 1.")
+        given = {x.name for x in dataclasses.fields(self) if getattr(self, x.name) is not None}
+        for pair in (("epochs", "steps"), ("layers", "last_layers"), ("eval_data", "eval_share")):
+            if given >= set(pair):
+                raise JGemmaError(f"Give {pair[0]} or {pair[1]}, not both.")
+        for name, methods in _ONLY_FOR.items():
+            if self.method not in methods and getattr(self, name) != getattr(Settings, name):
+                raise JGemmaError(
+                    f"{name} is for method {' or '.join(methods)}, not {self.method}."
+                )
+        if self.full and (extra := self.adapter_choices + ["dropout"] * bool(self.dropout)):
+            raise JGemmaError(f"full trains every weight and no adapters, so leave {extra[0]} out.")
+        if self.method == "grpo" and not self.rewards:
+            raise JGemmaError("GRPO needs rewards: functions, or --reward FILE.py:NAME.")
+        if self.method == "dpo" and self.beta == 0:
+            raise JGemmaError("For DPO, beta must be above 0.")
+        for name in ("eval_every", "keep_best", "best_by", "patience", "metrics"):
+            if getattr(self, name) and not given & {"eval_data", "eval_share"}:
+                raise JGemmaError(f"{name} needs eval_data or eval_share.")
 
 
 def _number(name: str, value: Any) -> float:
@@ -99,10 +197,17 @@ def _number(name: str, value: Any) -> float:
     return int(value) if whole else float(value)
 
 
-def _names(targets: Any) -> list[str]:
+def _layers(layers: Any) -> list[int]:
+    try:
+        return sorted({int(x) for x in (layers.split(",") if isinstance(layers, str) else layers)})
+    except (TypeError, ValueError):
+        raise JGemmaError(f"layers must list their numbers, from 0; got {layers!r}.") from None
+
+
+def _names(setting: str, targets: Any) -> list[str]:
     names = targets.split(",") if isinstance(targets, str) else list(targets)
     if not names or not all(isinstance(name, str) for name in names):
-        raise JGemmaError(f"targets must name projections, such as q_proj; got {targets!r}.")
+        raise JGemmaError(f"{setting} must name parts of the model; got {targets!r}.")
     return sorted({name.strip() for name in names})
 
 

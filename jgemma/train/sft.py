@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jgemma.modules import Recompute
+from jgemma.modules import Decoder, Recompute
 
 
 def next_token_loss(
@@ -15,7 +15,11 @@ def next_token_loss(
 
     `model` is a `Model` or its decoder.
     """
-    decoder = getattr(model, "decoder", model)
-    hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute, batch.embeddings)
-    scores = decoder.log_probs(hidden, batch.labels, recompute.logit_rows if recompute else None)
+    scores = token_scores(getattr(model, "decoder", model), batch, recompute)
     return -scores.sum(), jnp.sum(batch.labels >= 0)
+
+
+def token_scores(decoder: Decoder, batch: Any, recompute: Recompute | None = None) -> Array:
+    """The log-probability of each label, and zero where there is none."""
+    hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute, batch.embeddings)
+    return decoder.log_probs(hidden, batch.labels, recompute.logit_rows if recompute else None)

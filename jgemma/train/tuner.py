@@ -1,6 +1,8 @@
 """A decoder made ready to train: its adapters stacked, a plan chosen and the step compiled."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder
 from jgemma.train import planner
 from jgemma.train.memory import tree_bytes
+from jgemma.train.optimizer import optimizer_for
 from jgemma.train.settings import Settings
 from jgemma.train.sft import next_token_loss
 from jgemma.train.step import Metrics, make_step
@@ -34,8 +37,15 @@ class Tuner:
     the device only if every holder lets go of it.
     """
 
-    def __init__(self, decoder: Decoder, settings: Settings, *sharing: Decoder):
+    def __init__(
+        self,
+        decoder: Decoder,
+        settings: Settings,
+        *sharing: Decoder,
+        loss: Callable[..., Any] = next_token_loss,
+    ):
         self._decoder, self._settings = decoder, settings
+        self._loss, self._optimizer = loss, optimizer_for(settings)
         self._stacked = lora.Stacked.of(decoder)
         self._holders: list[Any] = [decoder, self._stacked.base, *sharing]
         self._offloaded = 0
@@ -44,14 +54,19 @@ class Tuner:
             name for name, x in lora.base_weights(decoder).items() if lora.UNFROZEN((), x)
         ]
         trainable, self._frozen = lora.split(self._stacked)
-        self._layout = _layout(trainable, decoder.mesh)
-        self.trainable, self.state = jax.jit(_begin, out_shardings=self._layout)(trainable)
+        self._layout = _layout(self._optimizer, trainable, decoder.mesh)
+        self.trainable, self.state = jax.jit(
+            functools.partial(_begin, self._optimizer), out_shardings=self._layout
+        )(trainable)
 
     def compile(self, plan: planner.Plan, like: Any = None) -> int:
         """Build the step for batches `like` one, or of text, and return the bytes it needs."""
 
         def loss(stacked: lora.Stacked, batch: Batch) -> Any:
-            return next_token_loss(stacked.unstack(), batch, plan.recompute)
+            decoder = stacked.unstack()
+            if rate := self._settings.dropout:
+                decoder = lora.with_dropout(decoder, rate, jax.random.key(batch.seeds[0]))
+            return self._loss(decoder, batch, plan.recompute)
 
         if plan.recompute.offload_tables:
             self._offloaded = self._move_tables("pinned_host")
@@ -59,9 +74,18 @@ class Tuner:
         overlap = not plan.recompute.layers and self._decoder.mesh is None
         layout = *self._layout, sharding.on(self._decoder.mesh)
         step = make_step(
-            loss, _ADAMW, micro_batches=plan.micro_batches, overlap=overlap, out_shardings=layout
+            loss,
+            self._optimizer,
+            micro_batches=plan.micro_batches,
+            overlap=overlap,
+            out_shardings=layout,
         )
-        arguments = self.trainable, self.state, self._frozen, like or Batch(*[rows] * 4)
+        arguments = (
+            self.trainable,
+            self.state,
+            self._frozen,
+            self._seeded(like or Batch(*[rows] * 4), 0),
+        )
         self._step = step.lower(*arguments).compile()
         return (
             tree_bytes(arguments)
@@ -84,7 +108,7 @@ class Tuner:
             f"{limit / 2**30:.1f} GiB is available. Lower max_length."
         )
 
-    def step(self, batch: Batch, learning_rate: float) -> Metrics:
+    def step(self, batch: Batch, learning_rate: float, number: int = 0) -> Metrics:
         """Start one update. Reading the metrics waits for it."""
         self.state.hyperparams.update(
             learning_rate=np.float32(learning_rate),
@@ -92,9 +116,15 @@ class Tuner:
             max_norm=np.float32(self._settings.max_grad_norm or np.inf),
         )
         self.trainable, self.state, metrics = self._step(
-            self.trainable, self.state, self._frozen, batch
+            self.trainable, self.state, self._frozen, self._seeded(batch, number)
         )
         return metrics
+
+    def _seeded(self, batch: Batch, number: int) -> Batch:
+        if not self._settings.dropout:
+            return batch
+        draws = np.random.SeedSequence([self._settings.seed, number])
+        return batch._replace(seeds=draws.generate_state(batch.tokens.shape[0]))
 
     def decoder(self) -> Decoder:
         return lora.merge(self.trainable, self._frozen).unstack()
@@ -115,29 +145,24 @@ class Tuner:
         return tree_bytes(jax.block_until_ready(moved))
 
 
-def _begin(trainable: Any) -> tuple[Any, Any]:
+def _begin(optimizer: Any, trainable: Any) -> tuple[Any, Any]:
     """In float32, where no update is too small to count."""
     trainable = jax.tree.map(lambda x: jnp.array(x, jnp.float32), trainable)
-    return trainable, _ADAMW.init(trainable)
+    return trainable, optimizer.init(trainable)
 
 
-def _layout(trainable: Any, mesh: Any) -> tuple[Any, Any]:
+def _layout(optimizer: Any, trainable: Any, mesh: Any) -> tuple[Any, Any]:
     """The shardings of what is trained, and of the optimiser's state, which lies beside it."""
     if mesh is None:
         return None, None
     whole = sharding.on(mesh)
     places = jax.tree.map(lambda x: getattr(x, "sharding", whole), trainable)
-    state = jax.eval_shape(_begin, trainable)[1]
+    state = jax.eval_shape(functools.partial(_begin, optimizer), trainable)[1]
     beside = optax.tree.map_params(
-        _ADAMW, lambda _, x: x, state, places, transform_non_params=lambda _: whole
+        optimizer,
+        lambda like, x: x if like.ndim >= len(x.spec) else whole,
+        state,
+        places,
+        transform_non_params=lambda _: whole,
     )
     return places, beside
-
-
-def _clipped_adamw(learning_rate: Any, decay: Any, max_norm: Any) -> Any:
-    clip = optax.clip_by_global_norm(max_norm)
-    return optax.chain(clip, optax.adamw(learning_rate, weight_decay=decay))
-
-
-# Its numbers are state and not constants, so one compiled step serves every choice of them.
-_ADAMW = optax.inject_hyperparams(_clipped_adamw, hyperparam_dtype=jnp.float32)(0.0, 0.0, 1.0)

@@ -48,9 +48,11 @@ def test_merged_shards_give_our_logits_in_transformers(tmp_path, out, monkeypatc
     model = tuned(jgemma.load(source))
     assert jgemma.export(model, out) == out
     assert len(list(out.glob("*.safetensors"))) > 1
-    folders.assert_same_logits(model, in_transformers(out))
+    # In float32, Gemma 4's reference is itself 7e-5 from the exact answer.
+    exact = in_transformers(out, torch.float64, experts_implementation="eager")
+    folders.assert_same_logits(model, exact)
     changed = differing(source, out)
-    assert len(changed) == 14
+    assert 2 * len(changed) == len(jax.tree.leaves(lora.split(model.decoder)[0]))
     assert all(name.endswith("_proj.weight") and "tower" not in name for name in changed)
 
 

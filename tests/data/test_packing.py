@@ -14,7 +14,7 @@ def examples_of(lengths):
 
 
 def as_lists(rows):
-    return [[field.tolist() for field in row] for row in rows]
+    return [[field.tolist() for field in row[:4]] for row in rows]
 
 
 def test_labels_stay_inside_documents_and_keep_a_real_token_equal_to_padding():
@@ -59,7 +59,9 @@ def test_packing_is_tight():
 
 def test_the_last_batch_is_filled_with_empty_rows():
     first, last = batches(pack(examples_of([4] * 5), length=4), 3)
-    assert all(field.shape == (3, 4) and field.dtype == np.int32 for field in (*first, *last))
+    assert all(
+        field.shape == (3, 4) and field.dtype == np.int32 for field in (*first[:4], *last[:4])
+    )
     assert last.segments.any(axis=1).tolist() == [True, True, False]
     assert (last.labels[2] == -1).all()
 

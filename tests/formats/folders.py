@@ -60,9 +60,9 @@ def differing(first, second):
     return {name for name in first if bits(first[name]) != bits(second[name])}
 
 
-def in_transformers(folder, dtype=torch.float32):
+def in_transformers(folder, dtype=torch.float32, **options):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True, **options
     )
     assert not any(report.values()), report
     return model

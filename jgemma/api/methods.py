@@ -1,0 +1,165 @@
+"""The ways to tune a model, each as a `Course`."""
+
+import dataclasses
+import datetime
+import functools
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgemma import lora, sharding
+from jgemma.api import evaluation
+from jgemma.api.examples import examples_for, tokenizer_of, with_images
+from jgemma.api.generation import generate
+from jgemma.api.model import Model
+from jgemma.console import say
+from jgemma.data import Batch, Data, Example, Examples, Summary, batches, length_limit, pack, tasks
+from jgemma.errors import JGemmaError
+from jgemma.modules import Decoder
+from jgemma.train import classify, dpo, grpo
+from jgemma.train.course import Course
+from jgemma.train.schedule import Schedule, lay_out
+from jgemma.train.settings import Settings
+from jgemma.train.sft import next_token_loss
+
+_PROMPTS_IN_A_STEP = 4
+
+
+def _from_examples(
+    decoder: Decoder, loss: Any, examples: Examples, settings: Settings, examiner: Any, finish: Any
+) -> Course:
+    """A course over fixed examples. `finish` completes their data set of batches."""
+    schedule, plain = lay_out(examples, settings, sharding.ways(decoder.mesh, *sharding.ROWS))
+    ready = finish(plain)
+
+    def batch(step: int, _: Any) -> tuple[Batch, dict[str, float]]:
+        return ready[step - 1], {}
+
+    return Course(decoder, loss, schedule, examples.fingerprint, ready[0], batch, examiner)
+
+
+def _supervised(
+    model: Model, decoder: Decoder, data: Data, settings: Settings, date: datetime.date
+) -> Course:
+    examples = examples_for(model, data, settings.max_length, date)
+    examiner = functools.partial(evaluation.of_tokens, model, max_length=settings.max_length)
+    finish = functools.partial(with_images, model=model, images=examples.images)
+    return _from_examples(decoder, next_token_loss, examples, settings, examiner, finish)
+
+
+def _preferences(
+    model: Model, decoder: Decoder, data: Data, settings: Settings, date: datetime.date
+) -> Course:
+    """The reference is the decoder as it starts: the same base, and any adapters that it has."""
+    limit = length_limit(settings.max_length, model.config.context_length)
+    examples = tasks.pairs(data, tokenizer_of(model), limit, date)
+    say(str(examples.summary))
+    options: dict[str, Any] = {"beta": settings.beta or 0.1, "kind": settings.dpo_loss}
+    examiner = functools.partial(
+        evaluation.of_pairs, model, reference=decoder, max_length=limit, **options
+    )
+    loss = functools.partial(dpo.preference_loss, **options)
+    finish = functools.partial(evaluation.with_reference, reference=decoder)
+    return _from_examples(decoder, loss, examples, settings, examiner, finish)
+
+
+def _classification(
+    model: Model, decoder: Decoder, data: Data, settings: Settings, date: datetime.date
+) -> Course:
+    limit = length_limit(settings.max_length, model.config.context_length)
+    known = decoder.classifier.labels if decoder.classifier else None
+    examples, labels = tasks.labelled(data, tokenizer_of(model), limit, known)
+    task = "regression" if len(labels) == 1 else f"{len(labels)} classes"
+    say("\n".join([f"Read {len(examples):,} rows, for {task}.", *examples.summary.notes()]))
+    if known is None:
+        start = np.zeros((len(labels), model.config.hidden_size), np.float32)
+        decoder = lora.with_classifier(decoder, labels, start)
+    examiner = functools.partial(
+        evaluation.of_labels, Model(decoder, model.tokenizer), max_length=limit
+    )
+    return _from_examples(decoder, classify.label_loss, examples, settings, examiner, lambda x: x)
+
+
+def _rewarded(
+    model: Model, decoder: Decoder, data: Data, settings: Settings, date: datetime.date
+) -> Course:
+    context, new, group = model.config.context_length, settings.max_new_tokens, settings.samples
+    room = length_limit(settings.max_length, context) - new
+    if room < 1:
+        raise JGemmaError(f"max_new_tokens={new} leaves no room for a prompt. Raise max_length.")
+
+    def read(data: Data) -> list[tasks.Prompt]:
+        found, summary = tasks.prompts(data, tokenizer_of(model), room)
+        say("\n".join([f"Read {len(found):,} prompts.", *summary.notes()]))
+        return found
+
+    def roll_out(
+        policy: Decoder, chosen: list[tasks.Prompt], **sampling: Any
+    ) -> tuple[list[Any], np.ndarray]:
+        actor, ids = Model(policy, model.tokenizer, model.source), [x.tokens for x in chosen]
+        replies = generate(actor, ids, max_new_tokens=new, repetition_penalty=1, **sampling)
+        pairs = [
+            (prompt, reply) for prompt, each in zip(chosen, replies, strict=True) for reply in each
+        ]
+        names = {name for prompt in chosen for name in prompt.columns}
+        columns = {name: [prompt.columns.get(name) for prompt, _ in pairs] for name in names}
+        columns |= {
+            "prompts": [x.given for x, _ in pairs],
+            "completion_ids": [y.tokens for _, y in pairs],
+        }
+        columns["completions"] = [
+            y.text if isinstance(x.given, str) else [{"role": "assistant", "content": y.text}]
+            for x, y in pairs
+        ]
+        return pairs, grpo.rewards_of(settings.rewards or (), columns)
+
+    prompts = read(data)
+    count = settings.batch_size or _PROMPTS_IN_A_STEP
+    steps = settings.steps or math.ceil(len(prompts) * (settings.epochs or 1) / count)
+    longest = max(len(prompt.tokens) for prompt in prompts) + new
+    schedule = Schedule.of(settings, count * group, longest + -longest % 32, steps)
+    shape = schedule.batch_size, schedule.length
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([settings.seed, epoch]).permutation(len(prompts))
+
+    def batch(step: int, now: Callable[[], Decoder]) -> tuple[Batch, dict[str, float]]:
+        places = (divmod(at, len(prompts)) for at in range((step - 1) * count, step * count))
+        chosen = [prompts[order(epoch)[index]] for epoch, index in places]
+        # The whole distribution, since that is the one whose gradient is taken.
+        whole = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+        pairs, rewards = roll_out(now(), chosen, n=group, seed=settings.seed << 32 | step, **whole)
+        joined = [np.concatenate([x.tokens, y.tokens]).astype(np.int32) for x, y in pairs]
+        rows = [
+            Example(ids, np.arange(len(ids)) >= len(x.tokens))
+            for ids, (x, _) in zip(joined, pairs, strict=True)
+        ]
+        values = grpo.advantages(rewards.reshape(count, group)).ravel().astype(np.float32)
+        examples = dataclasses.replace(Examples.of(rows, Summary(shape[1])), values=values)
+        made = batches(pack(examples, length=shape[1], seed=None), shape[0])[0]
+        reference = evaluation.reference_scores(decoder, made) if settings.beta else 0 * made.values
+        length = np.mean([len(reply.tokens) for _, reply in pairs])
+        logged = {"reward": rewards.mean(), "reward_std": rewards.std(), "reply_tokens": length}
+        return made._replace(values=np.stack([made.values, reference], -1)), jax.tree.map(
+            float, logged
+        )
+
+    def examiner(data: Data) -> Callable[[Decoder], dict[str, float]]:
+        held_out = read(data)
+        return lambda policy: {
+            "reward": float(roll_out(policy, held_out, n=1, temperature=0)[1].mean())
+        }
+
+    digest = hashlib.sha256(repr([(x.tokens.tolist(), x.columns) for x in prompts]).encode())
+    ids = np.zeros(shape, np.int32)
+    like = Batch(ids, ids, ids, ids, values=np.zeros((*shape, 2), np.float32))
+    loss = functools.partial(grpo.policy_loss, beta=settings.beta or 0.0)
+    return Course(decoder, loss, schedule, digest.hexdigest(), like, batch, examiner)
+
+
+METHODS = {"sft": _supervised, "dpo": _preferences, "grpo": _rewarded, "classify": _classification}

@@ -1,0 +1,78 @@
+"""Giving a decoder what a run's settings say is to be trained."""
+
+import math
+import re
+
+from flax import nnx
+from jax.sharding import Mesh
+
+from jgemma import lora, sharding
+from jgemma.errors import JGemmaError
+from jgemma.formats import names
+from jgemma.modules import Decoder, layout
+from jgemma.train.settings import Settings
+
+DEFAULT_RANK = 16
+_TABLES = {"embed_tokens", "lm_head"}
+
+
+def prepared(decoder: Decoder, settings: Settings) -> Decoder:
+    if settings.full:
+        return _all_unfrozen(decoder)
+    if not lora.split(decoder)[0]:
+        return _with_modules(_with_adapters(decoder, settings), list(settings.modules or ()))
+    if given := settings.adapter_choices:
+        raise JGemmaError(
+            f"This model is being trained in a way that fixes {given[0]}. Leave it out to go on, "
+            "or export the model as hf and tune that for new adapters."
+        )
+    return decoder
+
+
+def _all_unfrozen(decoder: Decoder) -> Decoder:
+    decoder = lora.unfreeze(
+        lora.fold(decoder) if lora.split(decoder, nnx.LoRAParam)[0] else decoder
+    )
+    if sharding.ways(mesh := decoder.mesh, "data") == 1:
+        return decoder
+    # Copies of the optimiser's state would fill every device.
+    shape = 1, -1, *mesh.devices.shape[2:]
+    return layout.shard(decoder, Mesh(mesh.devices.reshape(shape), sharding.AXES))
+
+
+def _with_adapters(decoder: Decoder, settings: Settings) -> Decoder:
+    rank, depth = settings.rank or DEFAULT_RANK, len(decoder.layers)
+    alpha = (settings.alpha or rank) * (math.sqrt(rank) if settings.rslora else 1)
+    layers = range(depth)[-settings.last_layers :] if settings.last_layers else settings.layers
+    return lora.add(
+        decoder,
+        rank,
+        alpha,
+        settings.targets,
+        settings.seed,
+        layers=layers,
+        init=settings.init or "uniform",
+    )
+
+
+def _with_modules(decoder: Decoder, wanted: list[str]) -> Decoder:
+    """A tied table is trained as one if both of its names are given, and otherwise comes apart."""
+    if decoder.lm_head is None and len(_TABLES & set(wanted)) == 1:
+        decoder = lora.untie(decoder)
+    elif decoder.lm_head is None:
+        wanted = [name for name in wanted if name != "lm_head"]
+    paths = {id(variable): path for path, variable in lora.base_weights(decoder).items()}
+    chosen = set()
+    for name in wanted:
+        pattern = re.compile(rf"{re.escape(name)}(\.|$)")
+        found = {
+            paths[id(x.variable)]
+            for x in names.weights(decoder)
+            if any(pattern.search(p.name) for p in x.parts)
+        }
+        if not found:
+            raise JGemmaError(
+                f"modules names {name!r}, which this model lacks. Try norm, bias or lm_head."
+            )
+        chosen |= found
+    return lora.unfreeze(decoder, chosen.__contains__)

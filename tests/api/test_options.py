@@ -1,0 +1,98 @@
+"""What is trained, how, and how a run is watched."""
+
+import math
+
+import numpy as np
+import optax
+import pytest
+
+import jgemma
+from jgemma import JGemmaError
+from jgemma.formats import factors
+from jgemma.formats.run import read_metrics
+from jgemma.train.preparing import prepared
+from jgemma.train.schedule import Schedule
+from jgemma.train.settings import Settings
+from tests.api.test_finetuning import ROWS, logged
+from tests.formats import folders
+
+QUICK = {"targets": "v_proj", "learning_rate": 0.01}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return jgemma.load(folders.save(tmp_path_factory.mktemp("base")), dtype="float32")
+
+
+def adapters(model, **settings):
+    return factors.extract(prepared(model.decoder, Settings.checked(**settings)))
+
+
+def test_choosing_and_scaling_adapters(model):
+    assert list(adapters(model, targets="up_proj", last_layers=1)) == ["layers.1.mlp.up_proj"]
+    assert len(adapters(model, targets=r".*\.[qk]_proj", layers="0")) == 2
+    a, _, alpha = adapters(model, rank=16, alpha=8, rslora=True, init="gaussian")[
+        "layers.0.mlp.up_proj"
+    ]
+    assert (alpha / 16, a.std()) == (8 / math.sqrt(16), pytest.approx(1 / 16, rel=0.1))
+    for settings, cause in (({"layers": [2]}, "Layer 2"), ({"modules": "neck"}, "neck")):
+        with pytest.raises(JGemmaError, match=cause):
+            adapters(model, **settings)
+
+
+@pytest.mark.parametrize(
+    ("modules", "tied"), [("lm_head,norm", False), ("lm_head,embed_tokens", True)]
+)
+def test_modules_train_at_their_own_rate_and_export(model, modules, tied, tmp_path):
+    settings = {"modules": modules, "modules_learning_rate": 0.002, "steps": 1, "warmup": 0}
+    tuned = jgemma.finetune(model, ROWS, out=tmp_path / "run", **settings, **QUICK)
+    assert np.abs(tuned.decoder.head - model.decoder.head).max() == pytest.approx(0.002, rel=1e-3)
+    theirs = folders.in_transformers(jgemma.export(jgemma.load(tmp_path / "run"), tmp_path / "hf"))
+    assert theirs.config.tie_word_embeddings is tied
+    folders.assert_same_logits(tuned, theirs)
+
+
+def test_dropout_varies_by_step_and_is_off_afterwards(model, tmp_path):
+    start = folders.tuned(model, size=0.5, targets=["v_proj"])
+    tuned = jgemma.finetune(start, ROWS[:1], out=tmp_path, steps=3, dropout=0.5, learning_rate=0)
+    assert len(set(logged(tmp_path, "loss"))) == 3
+    assert jgemma.evaluate(tuned, ROWS[:1]) == jgemma.evaluate(start, ROWS[:1])
+
+
+def test_the_best_step_is_kept_and_patience_stops_the_run(model, tmp_path):
+    seen, scores = [], iter([1, 3, 2, 3, 9])
+
+    def metrics(now):
+        seen.append(now)
+        return {"skill": next(scores)}
+
+    settings = {"steps": 40, "eval_share": 0.2, "eval_every": 2, "keep": 1, "metrics": metrics}
+    settings |= {"keep_best": True, "best_by": "skill", "patience": 2} | QUICK
+    tuned = jgemma.finetune(model, ROWS, out=tmp_path, **settings)
+    assert [x["step"] for x in read_metrics(tmp_path) if "eval_loss" in x] == [2, 4, 6, 8]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["4", "8"]
+    for same in (
+        tuned,
+        jgemma.load(tmp_path),
+        jgemma.finetune(model, ROWS, out=tmp_path, **settings),
+    ):
+        folders.assert_same_weights(same, seen[1])
+
+
+def test_another_optimiser_and_a_callback_that_stops(model, tmp_path):
+    options = {"optimizer": optax.lion, "callbacks": [lambda metrics: metrics["step"] == 2]}
+    tuned = jgemma.finetune(
+        model, ROWS, out=tmp_path, steps=9, schedule="constant", **options, **QUICK
+    )
+    b = factors.extract(tuned.decoder)["layers.0.self_attn.v_proj"].b
+    assert np.abs(b).max() == pytest.approx(0.01 * len(logged(tmp_path, "step")))
+    assert len(logged(tmp_path, "step")) == 3  # One step is always under way.
+
+
+def test_the_cosine_schedule_is_optaxs():
+    want = optax.cosine_decay_schedule(1.0, 10)(np.arange(10))
+    np.testing.assert_allclose(
+        [Schedule(1, 8, 10, 0, 1.0, "cosine").learning_rate(n) for n in range(1, 11)],
+        want,
+        atol=1e-6,
+    )
