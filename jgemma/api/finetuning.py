@@ -34,6 +34,7 @@ from jgemma.train.preparing import prepared
 from jgemma.train.run import open_run
 from jgemma.train.schedule import default_batch_size
 from jgemma.train.settings import Settings
+from jgemma.train.starts import started
 from jgemma.train.tuner import Tuner, memory_limit
 
 
@@ -46,6 +47,7 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
     """
     chosen = Settings.checked(**settings)
     decoder = prepared(Model.required(model, "finetune").decoder, chosen)
+    decoder = started(decoder, chosen.init, model.source)
     if decoder.classifier and chosen.method != "classify":
         raise JGemmaError('This model is a classifier, so it goes on with method="classify".')
     folder = Path(out).expanduser().resolve()

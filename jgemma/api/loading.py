@@ -98,11 +98,14 @@ def load(
         if tuned is not None and run.is_run(tuned):
             decoder = run.with_trained_weights(tuned.folder, decoder)
             classifier = run.read_classifier(tuned.folder, config.hidden_size)
+            qat = run.read_manifest(tuned.folder)["settings"]["qat"]
         else:
-            classifier = description.read_classifier(base, checkpoint, config)
+            classifier, qat = description.read_classifier(base, checkpoint, config), None
         if classifier:
             decoder = lora.with_classifier(decoder, *classifier)
-        return Model(factors.attach(decoder, adapters), tokenizer.result(), record)
+        return Model(
+            lora.rounded(factors.attach(decoder, adapters), qat), tokenizer.result(), record
+        )
 
 
 def with_adapter(model: "Model", adapter: Name, token: str | None = None) -> "Model":
@@ -111,8 +114,9 @@ def with_adapter(model: "Model", adapter: Name, token: str | None = None) -> "Mo
     from jgemma.formats import factors
 
     tuned = _find_adapter(adapter, token)
-    if run.is_run(tuned) and run.read_manifest(tuned.folder)["weights"]:
-        raise JGemmaError(f"{tuned.name} trained base weights too, so it cannot share a base.")
+    made = run.read_manifest(tuned.folder) if run.is_run(tuned) else None
+    if made and (made["weights"] or made["labels"] or made["settings"]["qat"]):
+        raise JGemmaError(f"{tuned.name} is more than adapters, so it cannot share a base.")
     if run.is_run(tuned) and model.source is not None:
         run.check_base(tuned.folder, model.source.name, model.source.fingerprint)
     decoder = factors.attach(model.decoder, _adapters(tuned, model.config))

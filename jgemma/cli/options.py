@@ -14,7 +14,7 @@ import jgemma
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, or a model, adapter or run folder.")
 ]
-DATA_HELP = "A JSON, JSON Lines, CSV or text file, or a folder of them."
+DATA_HELP = "A JSON, JSON Lines, CSV, TSV, xlsx, Parquet or text file, or a folder of them."
 DataPath = Annotated[str, Argument(metavar="DATA", help=DATA_HELP)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 

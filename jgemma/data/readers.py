@@ -1,16 +1,21 @@
 """Rows from files and sequences, each with the place that an error should name."""
 
-import csv
 import dataclasses
+import gzip
+import io
 import itertools
 import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+import numpy as np
+
+from jgemma.data import tables
 from jgemma.errors import JGemmaError
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -60,9 +65,13 @@ def read_rows(data: Data) -> Iterator[Row]:
     elif isinstance(data, str | os.PathLike):
         for path in _files(Path(data).expanduser()):
             try:
-                yield from READERS[path.suffix.lower()](path)
-            except OSError as error:
-                raise JGemmaError(f"Cannot read {path}: {error.strerror}.") from None
+                yield from READERS[_kind(path)](path)
+            except (OSError, EOFError, zlib.error) as error:
+                cause = getattr(error, "strerror", None) or error
+                raise JGemmaError(f"Cannot read {path}: {cause}.") from None
+    elif hasattr(data, "to_dict") and hasattr(data, "iloc"):  # A DataFrame.
+        for number, value in enumerate(data.to_dict("records"), 1):
+            yield Row(f"Row {number}", _without_nulls(value))
     elif isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise JGemmaError(
             f"Data should be a file, a folder or a sequence of dicts, not a {type(data).__name__}. "
@@ -74,13 +83,19 @@ def read_rows(data: Data) -> Iterator[Row]:
             yield Row(f"Row {number}", _without_nulls(value) if is_table else value)
 
 
+def _kind(path: Path) -> str:
+    """The suffix, or for gzipped text the one before it."""
+    inner = Path(path.name.lower().removesuffix(".gz")).suffix
+    return path.suffix.lower() if inner in (".parquet", ".xlsx") else inner
+
+
 def _files(path: Path) -> list[Path]:
     kinds = ", ".join(READERS)
     if path.is_dir():
         files = sorted(
             file
             for file in path.rglob("*")
-            if file.suffix.lower() in READERS
+            if _kind(file) in READERS
             and file.is_file()
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         )
@@ -89,13 +104,15 @@ def _files(path: Path) -> list[Path]:
         return files
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a very long name.)
         raise JGemmaError(f"There is no file or folder named {path}.")
-    if path.suffix.lower() not in READERS:
+    if _kind(path) not in READERS:
         raise JGemmaError(f"Cannot read {path}: a data file's name must end in one of {kinds}.")
     return [path]
 
 
 def _without_nulls(value: Any) -> Any:
     """An Arrow table gives each object every other row's keys, as nulls."""
+    if isinstance(value, np.ndarray):  # How a DataFrame holds Parquet's lists.
+        value = value.tolist()
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -104,7 +121,8 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _open(path: Path) -> TextIO:
-    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
 
 
 def _read_lines(file: TextIO, size: int, line: int) -> str:
@@ -130,18 +148,15 @@ def read_text(path: Path) -> Iterator[Row]:
 
 
 def read_table(path: Path) -> Iterator[Row]:
-    """Rows under a header. Every cell stays text."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        table = csv.DictReader(
-            file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", strict=True
-        )
-        try:
-            for row in table:
-                if None in row:
-                    raise csv.Error("it has more cells than the header")
-                yield Row(f"{path}, line {table.line_num}", row)
-        except (csv.Error, UnicodeDecodeError) as error:
-            raise JGemmaError(f"{path}, after line {table.line_num}: {error}.") from None
+    def lines(file: TextIO) -> Iterator[str]:
+        line = 1
+        while text := _read_lines(file, _BLOCK, line):
+            yield from io.StringIO(text)
+            line += text.count("\n")
+
+    with _open(path) as file:
+        usual = "\t" if _kind(path) == ".tsv" else ","
+        yield from map(Row._make, tables.delimited(lines(file), str(path), usual, _LARGEST_ROW))
 
 
 def read_json(path: Path) -> Iterator[Row]:
@@ -236,4 +251,6 @@ READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
     ".txt": read_text,
     ".csv": read_table,
     ".tsv": read_table,
+    ".xlsx": lambda path: map(Row._make, tables.workbook(path)),
+    ".parquet": lambda path: (Row(at, _without_nulls(row)) for at, row in tables.parquet(path)),
 }

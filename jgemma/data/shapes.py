@@ -80,6 +80,10 @@ _CONVERSATION = ("messages", "conversations", "conversation")
 _SYSTEM = ("system", "system_prompt")
 _REPLY = ("output", "completion", "response", "answer")
 _MASK = ("scored", "completion_mask", "assistant_masks")
+TELLING_COLUMNS = frozenset(
+    [*_CONVERSATION, *_REPLY, "text", "prompt", "question", "instruction", "chosen", "rejected"]
+)
+"""Names that mark a table's row as its header."""
 
 
 def _conversation(columns: Columns, turns: Any) -> Conversation:
@@ -95,6 +99,23 @@ def _conversation(columns: Columns, turns: Any) -> Conversation:
     if messages[0]["role"] != "system":
         messages = [*_system(columns), *messages]
     return Conversation(messages, clean_tools(columns.take("tools", "functions")))
+
+
+def _gemini(columns: Columns) -> Conversation:
+    def message(turn: Any, role: Any = None) -> Message:
+        parts = turn.get("parts") if isinstance(turn, Mapping) else None
+        if not isinstance(parts, list) or not all(
+            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
+        ):
+            raise JGemmaError(f"Each of `contents` needs `parts` of text alone, not {brief(turn)}.")
+        text = "".join(part["text"] for part in parts)
+        return {"role": role or turn.get("role", "user"), "content": text}
+
+    turns = parsed(columns.take("contents"))
+    messages = [message(turn) for turn in (turns if isinstance(turns, list) else [turns])]
+    if system := parsed(columns.take("systeminstruction", "system_instruction")):
+        messages.insert(0, message(system, "system"))
+    return _conversation(columns, messages)
 
 
 def _place_images(messages: list[Message], column: Any) -> None:
@@ -214,6 +235,7 @@ SHAPES = (
     Shape("Alpaca", lambda c: c.has("instruction") and c.has(*_REPLY), _instruction),
     Shape("prompt/completion", lambda c: c.has("prompt") and c.has(*_REPLY), _completion),
     Shape("question/answer", lambda c: c.has("question", "input") and c.has(*_REPLY), _instruction),
+    Shape("Gemini", lambda c: c.has("contents") and not c.has("text"), _gemini),
     Shape("text", lambda c: c.has("text"), lambda c: Text(c.text("text"))),
 )
 

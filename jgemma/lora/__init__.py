@@ -14,6 +14,7 @@ from jgemma.lora.adapters import (
 )
 from jgemma.lora.bank import bank, select
 from jgemma.lora.partition import UNFROZEN, Frozen, base_weights, freeze, merge, split, unfreeze
+from jgemma.lora.rounding import rounded
 from jgemma.lora.stacked import Stacked
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "freeze",
     "merge",
     "projections",
+    "rounded",
     "select",
     "split",
     "unfreeze",

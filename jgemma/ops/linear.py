@@ -58,7 +58,6 @@ class Projection:
 
 def project(x: Float[Array, "*N In"], projection: Projection) -> Float[Array, "..."]:
     """`[*N, *groups, slots, width]`."""
-    down: Array | None
     down, up = projection.update.joined() if projection.update else (None, None)
     rows, update, low = x.reshape(-1, x.shape[-1]), projection.update, None
     if update and update.chosen is not None:
@@ -66,7 +65,8 @@ def project(x: Float[Array, "*N In"], projection: Projection) -> Float[Array, ".
         low = einsum("ni,psri->npsr", rows, sets.astype(x.dtype))
         down, low = None, jnp.where(update.chosen[:, None, :, None], low, 0).reshape(len(rows), -1)
     elif update and update.dropout and down is not None:
-        down, low = None, einsum("ni,ri->nr", update.dropout(rows), down.astype(x.dtype))
+        low = einsum("ni,ri->nr", update.dropout(rows), down.astype(x.dtype))
+        down = None
     y, _ = adapted(rows, projection, down=down, low=low, up=up)
     return y.reshape(*x.shape[:-1], *y.shape[1:])
 

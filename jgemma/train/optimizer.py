@@ -10,6 +10,7 @@ import optax
 
 from jgemma.errors import JGemmaError
 from jgemma.train.settings import Settings
+from jgemma.train.starts import first_halves
 
 
 def optimizer_for(settings: Settings) -> optax.GradientTransformation:
@@ -31,7 +32,8 @@ def optimizer_for(settings: Settings) -> optax.GradientTransformation:
             **{"weight_decay": decay} if "weight_decay" in takes else {},
         )
         own_rate = optax.stateless(functools.partial(_scale_base_weights, settings.modules_share))
-        return optax.chain(optax.clip_by_global_norm(max_norm), inner, own_rate)
+        mask = [optax.stateless(first_halves)] if settings.init == "pissa" else []
+        return optax.chain(*mask, optax.clip_by_global_norm(max_norm), inner, own_rate, *mask)
 
     return optax.inject_hyperparams(build, hyperparam_dtype=jnp.float32)(0.0, 0.0, 1.0)
 

@@ -44,14 +44,15 @@ def _with_adapters(decoder: Decoder, settings: Settings) -> Decoder:
     rank, depth = settings.rank or DEFAULT_RANK, len(decoder.layers)
     alpha = (settings.alpha or rank) * (math.sqrt(rank) if settings.rslora else 1)
     layers = range(depth)[-settings.last_layers :] if settings.last_layers else settings.layers
+    halves = 2 if settings.init == "pissa" else 1
     return lora.add(
         decoder,
-        rank,
-        alpha,
+        halves * rank,
+        halves * alpha,
         settings.targets,
         settings.seed,
         layers=layers,
-        init=settings.init or "uniform",
+        init="gaussian" if settings.init == "gaussian" else "uniform",
     )
 
 

@@ -15,12 +15,13 @@ import jax
 from flax import nnx
 
 from jgemma import hosts
-from jgemma.errors import JGemmaError
+from jgemma.errors import JGemmaError, extra
 from jgemma.formats import run as stored
 from jgemma.train.plot import loss_plot
 from jgemma.train.settings import Settings
 
 _LOCK = ".lock"
+_BOARD = "tensorboard"
 _DRAFT = f".{stored.MANIFEST}.partial"
 # Settings that may differ when a run goes on.
 _ADJUSTABLE = ("epochs", "steps", "save_every", "keep", "memory_limit", "eval_every", "patience")
@@ -37,6 +38,7 @@ class Run:
         history = stored.read_metrics(folder)[: self.last_step] if self.last_step else []
         self._losses = [metrics["loss"] for metrics in history]
         self._exams = [metrics for metrics in history if settings.watched in metrics]
+        self._board: Any = None
         self._saver = saver
         self._saving: Future[Any] = saver.submit(_orbax)  # Imported while the step compiles.
 
@@ -64,6 +66,23 @@ class Run:
             file.seek(0)
             lines = file.readlines()[: self.last_step]
             file.truncate(sum(map(len, lines)))
+        if self._settings.tensorboard:
+            with extra("tensorboard"):
+                from tensorboard.summary import Writer
+
+            # Written anew from the log, so that it too forgets those steps.
+            shutil.rmtree(self.folder / _BOARD, ignore_errors=True)
+            self._board = Writer(str(self.folder / _BOARD))
+            for line in lines:
+                self._show(json.loads(line))
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _show(self, metrics: dict[str, float]) -> None:
+        for name in metrics.keys() - {"step"} if self._board else ():
+            self._board.add_scalar(name, metrics[name], metrics["step"])
 
     @property
     def best_step(self) -> int | None:
@@ -90,6 +109,7 @@ class Run:
         if hosts.leads():
             with (self.folder / stored.METRICS).open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
+        self._show(metrics)
 
     def save(self, step: int, trainable: Any, state: Any, *, wait: bool) -> None:
         """Training goes on as soon as the arrays are in host memory. Each host writes its own."""
@@ -152,6 +172,7 @@ def open_run(folder: Path, settings: Settings) -> Iterator[Run]:
                 if not folder.is_dir():
                     raise JGemmaError(f"Every host must see {folder}. Put it on shared storage.")
                 run = Run(folder, settings, held.enter_context(ThreadPoolExecutor(1)))
+            held.callback(run.close)
             yield run
     except filelock.Timeout:
         raise JGemmaError(f"Another run is using {folder}. Choose another folder.") from None

@@ -41,8 +41,10 @@ _LEAST = {
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "method": ("sft", "dpo", "grpo", "classify"),
     "schedule": ("linear", "cosine", "constant"),
+    "init": (None, "uniform", "gaussian", "pissa", "loftq"),
+    "qat": (None, "int8", "int4", "fp8"),
     "dpo_loss": ("sigmoid", "ipo", "sigmoid_norm"),
-    **dict.fromkeys(("packing", "full", "rslora", "keep_best"), (True, False)),
+    **dict.fromkeys(("packing", "full", "rslora", "keep_best", "tensorboard"), (True, False)),
 }
 _ONLY_FOR: dict[str, tuple[str, ...]] = {"beta": ("dpo", "grpo"), "dpo_loss": ("dpo",)}
 _ONLY_FOR |= dict.fromkeys(("rewards", "samples", "max_new_tokens"), ("grpo",))
@@ -64,6 +66,7 @@ class Settings:
     modules: Sequence[str] | None = None
     modules_learning_rate: float | None = None
     full: bool = False
+    qat: str | None = None
     epochs: float | None = None
     steps: int | None = None
     batch_size: int | None = None
@@ -87,6 +90,7 @@ class Settings:
     patience: int | None = None
     metrics: Callable[..., Any] | None = None
     callbacks: Sequence[Callable[..., Any]] = ()
+    tensorboard: bool = False
     beta: float | None = None
     dpo_loss: str = "sigmoid"
     rewards: Sequence[Callable[..., Any]] | None = None
@@ -121,7 +125,7 @@ class Settings:
         kept = {
             name: x
             for name, x in values.items()
-            if name not in ("eval_data", "metrics", "callbacks")
+            if name not in ("eval_data", "metrics", "callbacks", "tensorboard")
         }
         return json.loads(
             json.dumps(kept, default=lambda x: getattr(x, "__name__", type(x).__name__))
@@ -160,7 +164,9 @@ class Settings:
 
     def _check_choices(self) -> None:
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices or type(value) is not type(choices[0]):
+            if (value := getattr(self, name)) not in choices or type(value) not in map(
+                type, choices
+            ):
                 raise JGemmaError(
                     f"{name} must be one of {', '.join(map(str, choices))}; not {value!r}."
                 )
@@ -178,6 +184,8 @@ class Settings:
                 )
         if self.full and (extra := self.adapter_choices + ["dropout"] * bool(self.dropout)):
             raise JGemmaError(f"full trains every weight and no adapters, so leave {extra[0]} out.")
+        if self.qat and self.dropout:
+            raise JGemmaError("qat rounds the adapters into the weights, so leave dropout out.")
         if self.method == "grpo" and not self.rewards:
             raise JGemmaError("GRPO needs rewards: functions, or --reward FILE.py:NAME.")
         if self.method == "dpo" and self.beta == 0:

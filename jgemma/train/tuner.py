@@ -63,7 +63,7 @@ class Tuner:
         """Build the step for batches `like` one, or of text, and return the bytes it needs."""
 
         def loss(stacked: lora.Stacked, batch: Batch) -> Any:
-            decoder = stacked.unstack()
+            decoder = lora.rounded(stacked.unstack(), self._settings.qat)
             if rate := self._settings.dropout:
                 decoder = lora.with_dropout(decoder, rate, jax.random.key(batch.seeds[0]))
             return self._loss(decoder, batch, plan.recompute)
@@ -127,7 +127,7 @@ class Tuner:
         return batch._replace(seeds=draws.generate_state(batch.tokens.shape[0]))
 
     def decoder(self) -> Decoder:
-        return lora.merge(self.trainable, self._frozen).unstack()
+        return lora.rounded(lora.merge(self.trainable, self._frozen).unstack(), self._settings.qat)
 
     def close(self) -> None:
         if self._offloaded:

@@ -2,17 +2,22 @@
 
 import math
 
+import gguf
 import numpy as np
 import optax
+import peft
 import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import jgemma
-from jgemma import JGemmaError
+from jgemma import JGemmaError, lora
 from jgemma.formats import factors
 from jgemma.formats.run import read_metrics
+from jgemma.ops.quantized import dense, quantize
 from jgemma.train.preparing import prepared
 from jgemma.train.schedule import Schedule
 from jgemma.train.settings import Settings
+from jgemma.train.starts import started
 from tests.api.test_finetuning import ROWS, logged
 from tests.formats import folders
 
@@ -82,11 +87,21 @@ def test_the_best_step_is_kept_and_patience_stops_the_run(model, tmp_path):
 def test_another_optimiser_and_a_callback_that_stops(model, tmp_path):
     options = {"optimizer": optax.lion, "callbacks": [lambda metrics: metrics["step"] == 2]}
     tuned = jgemma.finetune(
-        model, ROWS, out=tmp_path, steps=9, schedule="constant", **options, **QUICK
+        model,
+        ROWS,
+        out=tmp_path,
+        steps=9,
+        schedule="constant",
+        tensorboard=True,
+        **options,
+        **QUICK,
     )
     b = factors.extract(tuned.decoder)["layers.0.self_attn.v_proj"].b
     assert np.abs(b).max() == pytest.approx(0.01 * len(logged(tmp_path, "step")))
     assert len(logged(tmp_path, "step")) == 3  # One step is always under way.
+    events = EventAccumulator(str(tmp_path / "tensorboard"), tensor_size_guidance={"scalars": 9})
+    shown = [(x.step, *x.tensor_proto.float_val) for x in events.Reload().Tensors("loss")]
+    assert shown == logged(tmp_path, "step", "loss")
 
 
 def test_the_cosine_schedule_is_optaxs():
@@ -96,3 +111,59 @@ def test_the_cosine_schedule_is_optaxs():
         want,
         atol=1e-6,
     )
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
+def test_qat_trains_and_exports_the_same_rounded_weights(model, kind, tmp_path):
+    settings = {"qat": kind, "steps": 4, "eval_data": ROWS[:1], "eval_every": 3} | QUICK
+    settings["targets"] = "o_proj"  # Its rows are whole blocks of Q4_0.
+    tuned = jgemma.finetune(model, ROWS[:1], out=tmp_path / "run", **settings)
+    log = read_metrics(tmp_path / "run")
+    assert log[3]["loss"] == pytest.approx(log[2]["eval_loss"], abs=1e-5)
+    assert log[3]["loss"] < log[0]["loss"] - 0.05
+    out = jgemma.export(jgemma.load(tmp_path / "run"), tmp_path / "hf")
+    folders.assert_same_logits(tuned, folders.in_transformers(out))
+    weight = folders.tensors(out)["model.layers.0.self_attn.o_proj.weight"].numpy()
+    if kind == "int4":
+        codes = gguf.quantize(weight, gguf.GGMLQuantizationType.Q4_0)
+        again = gguf.dequantize(codes, gguf.GGMLQuantizationType.Q4_0)
+        np.testing.assert_array_equal(again, weight)
+    elif kind == "int8":
+        codes = 127 * weight / np.abs(weight).max(1, keepdims=True)
+        np.testing.assert_allclose(codes, codes.round(), atol=1e-6, rtol=2**-7)
+    else:
+        np.testing.assert_array_equal(dense(quantize(weight, "fp8")), weight)
+
+
+def test_pissa_starts_as_pefts_and_exports_as_a_plain_adapter(model, tmp_path):
+    settings = {"init": "pissa", "rank": 4, "alpha": 8, "steps": 3, "weight_decay": 0.1} | QUICK
+    tuned = jgemma.finetune(model, ROWS[:1], out=tmp_path / "run", **settings)
+    assert logged(tmp_path / "run", "loss")[0][0] == pytest.approx(
+        jgemma.evaluate(model, ROWS[:1])["loss"], abs=1e-5
+    )
+    config = peft.LoraConfig(
+        r=4, lora_alpha=8, init_lora_weights="pissa", target_modules=["v_proj"]
+    )
+    theirs = peft.get_peft_model(folders.in_transformers(model.source.folder), config)
+    start = theirs.model.model.layers[0].self_attn.v_proj.get_delta_weight("default").detach()
+    a, b, alpha = factors.extract(tuned.decoder)["layers.0.self_attn.v_proj"]
+    np.testing.assert_allclose(-alpha / 8 * b[:, 4:] @ a[4:], start, atol=1e-4)
+    assert np.abs(a[:4] - a[4:]).max() > 0.01
+    out = jgemma.export(tuned, tmp_path / "adapter", format="peft")
+    base = folders.in_transformers(model.source.folder)
+    folders.assert_same_logits(tuned, peft.PeftModel.from_pretrained(base, out))
+
+
+def test_loftq_is_the_best_repair_of_its_rank(model):
+    rounded = jgemma.load(model.source.folder, quantize="nf4")
+    fresh = prepared(rounded.decoder, Settings.checked(targets="down_proj", init="loftq"))
+
+    def weight(decoder):
+        return np.squeeze(dense(decoder.layers[0].mlp.down.weight.get_value()))
+
+    error = weight(model.decoder) - weight(rounded.decoder)
+    left = weight(model.decoder) - weight(lora.fold(started(fresh, "loftq", rounded.source)))
+    least = np.linalg.norm(np.linalg.svd(error, compute_uv=False)[16:])
+    assert np.linalg.norm(left) == pytest.approx(least, rel=1e-3)
+    with pytest.raises(JGemmaError, match="with quantize"):
+        started(fresh, "loftq", model.source)
