@@ -124,7 +124,10 @@ def _write_orbax(model: Model, folder: Path, dtype: np.dtype | None) -> None:
     source, base = _base(model)
     weights = base if dtype is None else Merged(base, {}, dtype)
     _begin(model, source, folder, weights)
-    is_original = not (base.changed or source.quantize) and weights.tensors == base.stored.tensors
+    is_original = (
+        not (base.changed or source.quantize or source.extended)
+        and weights.tensors == base.stored.tensors
+    )
     original = _original(source, base) if is_original else None
     orbax.write(folder, weights, factors.extract(model.decoder), original)
 
@@ -176,6 +179,10 @@ def _adapters_alone(
             f"The base weights are no longer those of {source.name} ({some(base.changed)}), "
             'so the adapters alone would not give this model. Use format="hf" or "orbax".'
         )
+    if source.extended:
+        raise JGemmaError(
+            'These adapters go with a stretched RoPE, which they cannot record. Use format="hf".'
+        )
     if source.quantize:
         say(
             f"These adapters go with {source.name} in {source.quantize}. On its 16-bit weights "
@@ -191,7 +198,8 @@ def _base(model: Model) -> tuple[Source, Current]:
             "This model was made in memory, so it has no config.json to export. Start from "
             "jgemma.load, or keep the source: Model(decoder, loaded.tokenizer, loaded.source)."
         )
-    stored, config = opening.reopen(source)
+    stored, _ = opening.reopen(source)
+    config = description.extended_config(source.folder, source.extended)
     free = {"context_length": config.context_length, "tied_head": config.tied_head}
     if dataclasses.replace(model.config, **free) != config:  # type: ignore[arg-type]
         raise JGemmaError(f"The model's config is no longer that of its source, {source.name}.")
@@ -204,7 +212,7 @@ def _base(model: Model) -> tuple[Source, Current]:
 
 def _begin(model: Model, source: Source, folder: Path, weights: Current | Merged) -> None:
     staging.check_space(folder, sum(tensor.nbytes for tensor in weights.tensors.values()))
-    description.write_config(folder, source.folder, weights.dtype, model.decoder.lm_head is None)
+    description.write_config(folder, source, weights.dtype, model.decoder.lm_head is None)
 
 
 def _original(source: Source, base: Current) -> tuple[str, str | None]:

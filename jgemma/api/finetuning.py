@@ -140,7 +140,7 @@ def _manifest(
 ) -> dict[str, Any]:
     schedule, classifier = course.schedule, course.decoder.classifier
     batch_size = schedule.batch_size // (settings.samples if settings.method == "grpo" else 1)
-    base = dict.fromkeys(("name", "revision", "fingerprint", "quantize"))
+    base = dict.fromkeys(("name", "revision", "fingerprint", "quantize", "extended"))
     if model.source is not None and has_weights_of(model.source, model.decoder):
         base = {key: getattr(model.source, key) for key in base}
     else:

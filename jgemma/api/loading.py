@@ -42,14 +42,14 @@ def load(
     `dtype` defaults to bfloat16 on an accelerator and float32 on a CPU. `quantize` is "nf4",
     "int8" or "fp8"; a run defaults to what it was trained with. `adapter` is a PEFT folder, hub id
     or run. `mesh` is such as "fsdp=4,tensor=2"; the default uses every device. `max_length` lowers
-    the context. `revision` and `token` are for the Hub.
+    the context, or extends it by stretching RoPE. `revision` and `token` are for the Hub.
     """
     check_quantize(quantize)
     base, tuned = _find(source, adapter, revision, token)
     if tuned is not None and run.is_run(tuned):
         quantize = quantize or run.read_base(tuned.folder)["quantize"]
     stored_config = description.read_config(base)
-    config = _limited(stored_config, max_length)
+    config, extended = _configured(base, tuned, max_length)
     companions = description.companions(base, tuned)
     generation = description.read_generation(base.folder, companions)
     with ThreadPoolExecutor(1) as thread:
@@ -84,6 +84,7 @@ def load(
             fingerprint(checkpoint, stored_config),
             adapter=None if tuned is None else tuned.folder,
             quantize=quantize,
+            extended=extended,
             companions=companions,
             weights=tuple(checkpoint.paths),
             modified=last_modified(checkpoint),
@@ -119,6 +120,8 @@ def with_adapter(model: "Model", adapter: Name, token: str | None = None) -> "Mo
         raise JGemmaError(f"{tuned.name} is more than adapters, so it cannot share a base.")
     if run.is_run(tuned) and model.source is not None:
         run.check_base(tuned.folder, model.source.name, model.source.fingerprint)
+        if (extended := run.read_base(tuned.folder)["extended"]) != model.source.extended:
+            raise JGemmaError(f"{tuned.name} needs a base loaded with max_length={extended}.")
     decoder = factors.attach(model.decoder, _adapters(tuned, model.config))
     return Model(decoder, model.tokenizer, model.source)
 
@@ -137,8 +140,7 @@ def load_config(
     token: str | None = None,
 ) -> Config:
     """The config that `load` would use."""
-    base, _ = _find(source, None, revision, token)
-    return _limited(description.read_config(base), max_length)
+    return _configured(*_find(source, None, revision, token), max_length)[0]
 
 
 def stored_quantization(
@@ -210,17 +212,20 @@ def _tokenizer(base: Location, adapter: Location | None) -> text.Tokenizer | Non
     return tokenizer
 
 
-def _limited(config: Config, max_length: int | None) -> Config:
-    if max_length is None:
-        return config
-    if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
+def _configured(
+    base: Location, tuned: Location | None, max_length: int | None
+) -> tuple[Config, int | None]:
+    """The config for this context, and the length that its RoPE is stretched to, if any."""
+    if max_length is not None and (type(max_length) is not int or max_length < 1):
         raise JGemmaError(f"max_length must be a positive whole number, not {max_length!r}.")
-    if max_length > config.context_length:
-        raise JGemmaError(
-            f"max_length is {max_length:,}, but this model's context is {config.context_length:,} "
-            "tokens. Ask for that many or fewer."
-        )
-    return dataclasses.replace(config, context_length=max_length)
+    config = description.read_config(base)
+    extended = run.read_base(tuned.folder)["extended"] if tuned and run.is_run(tuned) else None
+    if max_length and max_length > (extended or config.context_length):
+        extended = max_length
+    if extended:
+        trained, config = config.context_length, description.extended_config(base.folder, extended)
+        say(f"Stretching RoPE from a context of {trained:,} tokens to {extended:,}.")
+    return dataclasses.replace(config, context_length=max_length or config.context_length), extended
 
 
 def default_mesh(config: Config, dtype: str) -> str:

@@ -82,7 +82,7 @@ def command(
         from jgemma.api.finetuning import plan
         from jgemma.api.loading import load_config, stored_quantization
 
-        config = load_config(model, revision=revision, token=token)
+        config = load_config(model, max_length=max_length, revision=revision, token=token)
         quantize = quantize or stored_quantization(model, revision=revision, token=token)
         chosen = plan(config, dtype=dtype, quantize=quantize, mesh=mesh, **settings)
         return options.print_json(dataclasses.asdict(chosen)) if json else print(chosen)
@@ -91,7 +91,7 @@ def command(
     check_folder(out)
     if method in (None, "sft"):
         check(data)
-    jgemma.finetune(options.load(arguments), data, out=out, **settings)
+    jgemma.finetune(options.load(arguments, max_length=max_length), data, out=out, **settings)
     if json:
         options.print_json({"out": str(out), **read_metrics(out)[-1]})
     else:

@@ -102,7 +102,8 @@ def length_limit(max_length: int | None, context_length: int) -> int:
         return min(_DEFAULT_LENGTH, context_length)
     if max_length > context_length:
         raise JGemmaError(
-            f"max_length is {max_length:,}, but the model reads at most {context_length:,} tokens."
+            f"max_length is {max_length:,}, but the model reads at most {context_length:,} tokens. "
+            "To extend it, give that max_length to load."
         )
     return max_length
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from jgemma import text
 from jgemma.config import Config, parse_config
+from jgemma.config.extension import extended
 from jgemma.config.vision import Vision, parse_vision
 from jgemma.errors import JGemmaError
 from jgemma.formats.checkpoint import SCORE, Checkpoint
 from jgemma.formats.location import CONFIG, Location
+from jgemma.formats.source import Source
 from jgemma.text.files import read_json
 
 GENERATION = "generation_config.json"
@@ -46,6 +48,10 @@ def read_config(location: Location) -> Config:
         return parse_config(values)
     except JGemmaError as error:
         raise JGemmaError(f"Cannot load {location.name}. {error}") from None
+
+
+def extended_config(folder: Path, length: int | None) -> Config:
+    return parse_config(extended(read_json(folder / CONFIG), length))
 
 
 def read_vision(location: Location) -> Vision | None:
@@ -90,9 +96,9 @@ def _is_4_bit(values: Mapping[str, Any]) -> bool:
     return isinstance(settings, dict) and settings.get("load_in_4bit") is True
 
 
-def write_config(folder: Path, source: Path, dtype: np.dtype | None, tied: bool) -> None:
+def write_config(folder: Path, source: Source, dtype: np.dtype | None, tied: bool) -> None:
     """The source's config.json, brought into line with the weights that are exported."""
-    values = read_json(source / CONFIG)
+    values = extended(read_json(source.folder / CONFIG), source.extended)
     untie = not tied and parse_config(values).tied_head
     values.pop("auto_map", None)  # It names code, which is not copied.
     for section in (values, values.get("text_config"), values.get("vision_config")):

@@ -43,7 +43,7 @@ def is_run(location: Location) -> bool:
 
 
 def read_base(folder: Path) -> dict[str, Any]:
-    """The `name`, `revision`, `fingerprint` and `quantize` of the model that the run began from."""
+    """Fields of the `Source` of the model that the run began from."""
     base = read_manifest(folder)["base"]
     if base["fingerprint"] is None:
         raise JGemmaError(

@@ -26,6 +26,8 @@ class Source:
     """The PEFT or run folder that was loaded with them."""
     quantize: str | None = None
     """What `load` was asked to quantise them to."""
+    extended: int | None = None
+    """The context that RoPE was stretched to."""
     companions: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
     """The tokenizer's files and the others that an export keeps."""
     weights: tuple[Path, ...] = dataclasses.field(default=(), repr=False)

@@ -194,6 +194,7 @@ def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "another base model": manifest["base"]["fingerprint"],
         "another quantize setting": manifest["base"]["quantize"],
+        "another context": manifest["base"]["extended"],
         **settings,
         "other adapters": manifest["adapters"],
         "other trained weights": manifest["weights"],

@@ -110,7 +110,6 @@ def test_types(folder, capsys):
         ({"dtype": "int8"}, "dtype must be"),
         ({"dtype": "bf"}, "dtype must be"),
         ({"max_length": 0}, "positive whole number"),
-        ({"max_length": 5000}, "context is 4,096"),
         ({"revision": "main"}, "no revisions"),
     ],
 )

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import jgemma
 from jgemma import JGemmaError, lora
+from jgemma.config.extension import extended
 from jgemma.formats import factors
 from jgemma.formats.run import read_metrics
 from jgemma.ops.quantized import dense, quantize
@@ -167,3 +168,25 @@ def test_loftq_is_the_best_repair_of_its_rank(model):
     assert np.linalg.norm(left) == pytest.approx(least, rel=1e-3)
     with pytest.raises(JGemmaError, match="with quantize"):
         started(fresh, "loftq", model.source)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3"])
+def test_a_longer_context_is_in_the_run_and_the_export(family, tmp_path, capsys):
+    base = folders.save(tmp_path / "base", family)
+    usual = jgemma.load(base)
+    length = 4 * usual.config.context_length
+    longer = jgemma.load(base, max_length=length)
+    assert "Stretching RoPE" in capsys.readouterr().err
+    assert np.abs(longer(folders.IDS) - usual(folders.IDS)).max() > 1e-3
+    tuned = jgemma.finetune(longer, [{"tokens": [5, 6, 7]}], out=tmp_path / "run", **QUICK)
+    out = jgemma.export(jgemma.load(tmp_path / "run"), tmp_path / "hf")
+    folders.assert_same_logits(tuned, folders.in_transformers(out))
+    assert jgemma.load(out).config.context_length == length
+    with pytest.raises(JGemmaError, match="stretched"):
+        jgemma.export(tuned, tmp_path / "adapter", format="peft")
+
+
+def test_scaling_that_is_not_linear_is_not_stretched():
+    rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}
+    with pytest.raises(JGemmaError, match=r"RoPE \(yarn\) cannot"):
+        extended({"model_type": "llama", "rope_scaling": rope}, 8192)
