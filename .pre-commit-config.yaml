@@ -1,0 +1,9 @@
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff and mypy
+        entry: make lint
+        language: system
+        types: [python]
+        pass_filenames: false
