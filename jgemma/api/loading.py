@@ -92,6 +92,7 @@ def load(
         )
         if tuned is not None and run.is_run(tuned):
             run.check_base(tuned.folder, base.name, record.fingerprint)
+        classifier, qat = description.read_classifier(base, checkpoint, config), None
         decoder = streaming.read_decoder(
             checkpoint, config, dtype, base.name, quantize, devices, stop_if_tokenizer_failed
         )
@@ -100,8 +101,6 @@ def load(
             decoder = run.with_trained_weights(tuned.folder, decoder)
             classifier = run.read_classifier(tuned.folder, config.hidden_size)
             qat = run.read_manifest(tuned.folder)["settings"]["qat"]
-        else:
-            classifier, qat = description.read_classifier(base, checkpoint, config), None
         if classifier:
             decoder = lora.with_classifier(decoder, *classifier)
         return Model(

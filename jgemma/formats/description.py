@@ -66,7 +66,13 @@ def read_classifier(
     """The labels and the head of a model for sequence classification."""
     if (head := checkpoint.tensors.get(SCORE)) is None:
         return None
-    names = read_json(location.folder / CONFIG).get("id2label") or {}
+    values = read_json(location.folder / CONFIG)
+    names, classes = values.get("id2label") or {}, values.get("architectures")
+    if classes and "ForSequenceClassification" not in str(classes):
+        raise JGemmaError(
+            f"{location.name} has the unexpected tensor {SCORE}, a classifier's head, though its "
+            f"{CONFIG} says {classes}. Use the config that was saved with these weights."
+        )
     if head.shape[1:] != (config.hidden_size,):
         raise JGemmaError(f"{location.name}: {SCORE} has shape {head.shape}, which fits no head.")
     return [names.get(str(n), f"LABEL_{n}") for n in range(head.shape[0])], checkpoint.read(SCORE)
