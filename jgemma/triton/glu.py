@@ -234,7 +234,9 @@ def backward(
 ) -> tuple[Any, Any, Any, Any]:
     """Gradients of the first four arguments; those of the adapters are float32."""
     count, _, width = wide.shape
-    blocks = BACKWARD[16 if low is None else low.shape[2]]
+    blocks = BACKWARD[rank := 16 if low is None else low.shape[2]]
+    if rank == 64 and card().shared_memory < 128 * 1024:  # A third stage would not fit.
+        blocks = blocks._replace(stages=2)
     held = triton.cdiv(width, blocks.columns)
     shares, steps = _shares(held, triton.cdiv(count, blocks.rows), blocks)
     d_wide = jax.ShapeDtypeStruct(wide.shape, wide.dtype if scale is None else jnp.float8_e5m2)
