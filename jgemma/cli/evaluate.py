@@ -24,10 +24,15 @@ def command(
 ) -> None:
     """Print the loss over the tokens that training would score."""
     arguments = locals()
+    from jgemma.data import check, tasks
     from jgemma.data.readers import read_rows
 
-    for _ in read_rows(data):  # A broken file is refused before the weights are loaded.
-        pass
+    # Bad data is refused before the weights are loaded. Labelled texts pass as plain text.
+    if tasks.is_preference(data):
+        for _ in read_rows(data):
+            pass
+    else:
+        check(data)
     result = jgemma.evaluate(options.load(arguments), data, max_length=max_length, windows=windows)
     if json:
         options.print_json(result)

@@ -86,3 +86,9 @@ def test_a_second_command_finds_its_programs_in_the_cache(base, chats, tmp_path)
     assert (hit in cold.stderr, hit in warm.stderr) == (False, True)
     assert cold.stdout == warm.stdout
     assert (tmp_path / "jgemma").stat().st_mode & 0o077 == 0
+
+
+def test_evaluate_refuses_a_misshapen_row_before_it_looks_for_the_model(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n{"colour": "red"}\n')
+    with pytest.raises(jgemma.JGemmaError, match="line 2: The row has values for `colour`"):
+        run("evaluate", tmp_path / "absent", tmp_path / "rows.jsonl")
