@@ -31,6 +31,11 @@ class Gpu:
     cores: int = 132
 
     @property
+    def is_roomy(self) -> bool:
+        """Whether its shared memory holds a third stage of the larger tiles."""
+        return self.shared_memory > 128 * 1024
+
+    @property
     def shared_memory(self) -> int:
         return _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) * 1024
 

@@ -46,10 +46,10 @@ def load(
     """
     check_quantize(quantize)
     base, tuned = _find(source, adapter, revision, token)
-    if tuned is not None and run.is_run(tuned):
-        quantize = quantize or run.read_base(tuned.folder)["quantize"]
+    begun = _run_base(tuned)
+    quantize = quantize or begun.get("quantize")
     stored_config = description.read_config(base)
-    config, extended = _configured(base, tuned, max_length)
+    config, extended = _configured(stored_config, base, begun.get("extended"), max_length)
     companions = description.companions(base, tuned)
     generation = description.read_generation(base.folder, companions)
     with ThreadPoolExecutor(1) as thread:
@@ -139,7 +139,9 @@ def load_config(
     token: str | None = None,
 ) -> Config:
     """The config that `load` would use."""
-    return _configured(*_find(source, None, revision, token), max_length)[0]
+    base, tuned = _find(source, None, revision, token)
+    extended = _run_base(tuned).get("extended")
+    return _configured(description.read_config(base), base, extended, max_length)[0]
 
 
 def stored_quantization(
@@ -147,8 +149,7 @@ def stored_quantization(
 ) -> str | None:
     """What `load` would hold the projections in, if it were not told."""
     base, tuned = _find(source, None, revision, token)
-    trained = run.read_base(tuned.folder)["quantize"] if tuned and run.is_run(tuned) else None
-    return trained or ("nf4" if description.is_4_bit(base) else None)
+    return _run_base(tuned).get("quantize") or ("nf4" if description.is_4_bit(base) else None)
 
 
 def load_tokenizer(
@@ -211,14 +212,17 @@ def _tokenizer(base: Location, adapter: Location | None) -> text.Tokenizer | Non
     return tokenizer
 
 
+def _run_base(tuned: Location | None) -> dict[str, Any]:
+    """What a run recorded of its base. Anything else has no such record."""
+    return run.read_base(tuned.folder) if tuned is not None and run.is_run(tuned) else {}
+
+
 def _configured(
-    base: Location, tuned: Location | None, max_length: int | None
+    config: Config, base: Location, extended: int | None, max_length: int | None
 ) -> tuple[Config, int | None]:
     """The config for this context, and the length that its RoPE is stretched to, if any."""
     if max_length is not None and (type(max_length) is not int or max_length < 1):
         raise JGemmaError(f"max_length must be a positive whole number, not {max_length!r}.")
-    config = description.read_config(base)
-    extended = run.read_base(tuned.folder)["extended"] if tuned and run.is_run(tuned) else None
     if max_length and max_length > (extended or config.context_length):
         extended = max_length
     if extended:

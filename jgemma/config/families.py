@@ -137,9 +137,7 @@ def _gemma3_text(values: Mapping[str, Any]) -> Config:
 
 def _gemma3n_text(values: Mapping[str, Any]) -> Config:
     fields = Fields(values, _GEMMA3N)
-    for name, only in {"altup_active_idx": 0, "altup_correct_scale": True}.items():
-        if fields.get(name) not in (None, only):
-            raise fields.refuse(name, f"jgemma supports only {str(only).lower()}")
+    fields.require({"altup_active_idx": 0, "altup_correct_scale": True})
     depth = fields.count("num_hidden_layers")
     widths = fields.each("intermediate_size", depth, lambda x: isinstance(x, int) and x > 0)
     if fields.get("activation_sparsity_pattern") is None:

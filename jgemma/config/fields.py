@@ -29,6 +29,12 @@ class Fields:
             raise self.refuse(name, "it must be a positive whole number")
         return value
 
+    def require(self, supported: Mapping[str, Any]) -> None:
+        """Each of these fields must be absent or have this value."""
+        for name, only in supported.items():
+            if self.get(name) not in (None, only):
+                raise self.refuse(name, f"jgemma supports only {str(only).lower()}")
+
     def amount(self, name: str) -> int:
         """A count that may be zero or absent."""
         return self.count(name) if self.get(name) else 0

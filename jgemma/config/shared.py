@@ -67,9 +67,7 @@ def rope_values(fields: Fields) -> dict[str, Any]:
 
 def decoder(fields: Fields, activation: Activation) -> Config:
     """What every family shares: identical layers of global attention."""
-    for name, inert in _INERT.items():
-        if fields.get(name) not in (None, inert):
-            raise fields.refuse(name, f"jgemma supports only {str(inert).lower()}")
+    fields.require(_INERT)
     hidden_size, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     kv_heads = fields.count("num_key_value_heads", heads)
     head_size = fields.count("head_dim", hidden_size // heads)

@@ -87,8 +87,7 @@ TELLING_COLUMNS = frozenset(
 
 
 def _conversation(columns: Columns, turns: Any) -> Conversation:
-    turns = parsed(turns)
-    messages = clean_messages(list(map(from_sharegpt, turns)) if isinstance(turns, list) else turns)
+    messages = messages_of(parsed(turns))
     for message in messages:
         check_unicode(message["content"])
         if message.get("weight", 1) not in (0, 1):
@@ -97,7 +96,7 @@ def _conversation(columns: Columns, turns: Any) -> Conversation:
             )
     _place_images(messages, columns.take("images", "image"))
     if messages[0]["role"] != "system":
-        messages = [*_system(columns), *messages]
+        messages = [*system_turn(columns), *messages]
     return Conversation(messages, clean_tools(columns.take("tools", "functions")))
 
 
@@ -134,7 +133,12 @@ def _place_images(messages: list[Message], column: Any) -> None:
             message["images"] = [given.pop(0) if x is None else x for x in message["images"]]
 
 
-def from_sharegpt(turn: Any) -> Any:
+def messages_of(turns: Any) -> list[Message]:
+    """From OpenAI's form or ShareGPT's."""
+    return clean_messages(list(map(_from_sharegpt, turns)) if isinstance(turns, list) else turns)
+
+
+def _from_sharegpt(turn: Any) -> Any:
     if not isinstance(turn, Mapping) or "from" not in turn:
         return turn
     if turn["from"] == "function_call":
@@ -142,7 +146,7 @@ def from_sharegpt(turn: Any) -> Any:
     return {**turn, "role": turn["from"], "content": turn.get("value")}
 
 
-def _system(columns: Columns) -> list[Message]:
+def system_turn(columns: Columns) -> list[Message]:
     text = columns.text(*_SYSTEM)
     return [{"role": "system", "content": text}] if text.strip() else []
 
@@ -160,7 +164,7 @@ def _instruction(columns: Columns) -> Instruction:
     earlier = [message for pair in history for message in _exchange(*pair)]
     parts = map(columns.text, ("instruction", "prompt", "question", "input", "context"))
     last = _exchange("\n\n".join(filter(str.strip, parts)), columns.text(*_REPLY))
-    return Instruction(clean_messages([*_system(columns), *earlier, *last]))
+    return Instruction(clean_messages([*system_turn(columns), *earlier, *last]))
 
 
 def _completion(columns: Columns) -> Document:

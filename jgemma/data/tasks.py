@@ -11,12 +11,12 @@ import numpy as np
 from jgemma.data.examples import Example, Examples
 from jgemma.data.readers import Data, located, read_rows
 from jgemma.data.scoring import Scorer
-from jgemma.data.shapes import Columns, Conversation, Instruction, from_sharegpt
+from jgemma.data.shapes import Columns, Conversation, Instruction, messages_of, system_turn
 from jgemma.data.summary import Summary
 from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer
 from jgemma.text.codec import escape
-from jgemma.text.messages import Message, brief, clean_messages, images_in
+from jgemma.text.messages import Message, brief, images_in
 
 _PROMPT = ("prompt", "messages", "conversations", "question", "instruction")
 _LABEL = ("label", "labels", "category", "class")
@@ -38,15 +38,14 @@ def _each(data: Data, read: Callable[[Columns], Any]) -> Iterator[tuple[str, Any
 def _messages(value: Any, role: str) -> list[Message]:
     if isinstance(value, str | Mapping):
         value = [value if isinstance(value, Mapping) else {"role": role, "content": value}]
-    messages = clean_messages(list(map(from_sharegpt, value)) if isinstance(value, list) else value)
+    messages = messages_of(value)
     if images_in(messages):
         raise JGemmaError("Only supervised tuning takes images.")
     return messages
 
 
 def _prompt(columns: Columns) -> list[Message]:
-    system = columns.text("system", "system_prompt")
-    opening = [{"role": "system", "content": system}] if system.strip() else []
+    opening = system_turn(columns)
     if not columns.has(*_PROMPT):
         return opening
     asked = columns.take(*_PROMPT)

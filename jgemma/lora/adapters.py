@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,10 @@ from jgemma import sharding
 from jgemma.errors import JGemmaError
 from jgemma.modules import Adapter, Decoder, Linear
 from jgemma.modules.classifier import Classifier
-from jgemma.modules.weight import GROUPINGS
+from jgemma.modules.weight import GROUPINGS, Module, copied
 from jgemma.ops.linear import Dropout
 from jgemma.ops.matmul import einsum
 from jgemma.ops.quantized import dense
-
-Module = TypeVar("Module", bound=nnx.Module)
 
 
 def projections(model: nnx.Module) -> Iterator[tuple[str, Linear, str]]:
@@ -33,7 +31,7 @@ def projections(model: nnx.Module) -> Iterator[tuple[str, Linear, str]]:
 
 def attach(model: Module, adapters: Mapping[str, Adapter]) -> Module:
     """The model with these adapters and no others, by the names of `projections`."""
-    model = jax.tree.map(lambda array: array, model)
+    model = copied(model)
     found = {name: (linear, part) for name, linear, part in projections(model)}
     for linear, _ in found.values():
         linear.adapters = nnx.Dict()
@@ -109,7 +107,7 @@ def _matches(name: str, target: str) -> bool:
 
 def with_dropout(model: Module, rate: float, key: jax.Array) -> Module:
     """The model with that share of each adapter's inputs dropped, by draws from `key`."""
-    model = jax.tree.map(lambda array: array, model)
+    model = copied(model)
     linears = [x for _, x in nnx.iter_modules(model) if isinstance(x, Linear) and x.adapters]
     for linear, own in zip(linears, jax.random.split(key, len(linears)), strict=True):
         linear.dropout = nnx.data(Dropout(own, rate))
@@ -117,7 +115,7 @@ def with_dropout(model: Module, rate: float, key: jax.Array) -> Module:
 
 
 def with_classifier(decoder: Decoder, labels: Sequence[str], weight: np.ndarray) -> Decoder:
-    decoder = jax.tree.map(lambda array: array, decoder)
+    decoder = copied(decoder)
     values = jax.device_put(weight.astype(np.float32), sharding.on(decoder.mesh))
     decoder.classifier = nnx.data(Classifier(labels, values))
     return decoder
@@ -125,8 +123,9 @@ def with_classifier(decoder: Decoder, labels: Sequence[str], weight: np.ndarray)
 
 def untie(decoder: Decoder) -> Decoder:
     """The decoder with a head of its own, which starts as its embedding."""
-    decoder = jax.tree.map(lambda array: array, decoder)
-    decoder.lm_head = nnx.data(decoder.embed_tokens.replace())
+    decoder = copied(decoder)
+    head: Any = decoder.embed_tokens.replace()
+    decoder.lm_head = nnx.data(head)
     decoder.config = dataclasses.replace(decoder.config, tied_head=False)
     return decoder
 
@@ -136,7 +135,7 @@ def fold(model: Module) -> Module:
 
     A quantised weight becomes a plain one: rounding back to its codes could erase the update.
     """
-    model = jax.tree.map(lambda array: array, model)
+    model = copied(model)
     for _, linear, _ in list(projections(model)):
         if (update := linear.update(linear.shape)) is not None:
             weight = dense(linear.weight.get_value())

@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 
 from jgemma.lora.adapters import Module, attach, projections
 from jgemma.modules import Adapter
+from jgemma.modules.weight import copied
 
 
 def bank(models: Sequence[Module]) -> Module:
@@ -38,7 +39,7 @@ def bank(models: Sequence[Module]) -> Module:
 
 def select(model: Module, choices: Int[Array, " N"], count: int) -> Module:
     """A bank of `count` sets, for `N` rows in which row `n` uses set `choices[n]`."""
-    model, chosen = jax.tree.map(lambda array: array, model), jax.nn.one_hot(choices, count)
+    model, chosen = copied(model), jax.nn.one_hot(choices, count)
     for _, linear, _ in list(projections(model)):
         linear.chosen = nnx.data(chosen)
     return model

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 from flax import nnx
 
 from jgemma.errors import JGemmaError
-from jgemma.lora.adapters import Module
+from jgemma.modules.weight import Module, copied
 from jgemma.ops.quantized import Quantized
 
 UNFROZEN = nnx.WithTag("unfrozen")
@@ -44,7 +43,8 @@ def unfreeze(model: Module, chosen: Callable[[str], bool] = lambda _: True) -> M
 
     They may be given float32 values, and are then cast to the model's type where they are used.
     """
-    model = jax.tree.map(lambda array: array, model)
+    model = copied(model)
+    decoder: Any = getattr(model, "decoder", model)
     for name, variable in base_weights(model).items():
         if chosen(name) and not name.endswith("layer_scalar"):  # A constant of the checkpoint.
             if isinstance(variable.get_value(), Quantized):
@@ -52,14 +52,14 @@ def unfreeze(model: Module, chosen: Callable[[str], bool] = lambda _: True) -> M
                     f"{name} is quantised, so it cannot be trained. Load it unquantised."
                 )
             variable.set_metadata(tag="unfrozen")
-            getattr(model, "decoder", model).has_unfrozen = True
+            decoder.has_unfrozen = True
     return model
 
 
 def freeze(model: Module) -> Module:
     """The inverse of `unfreeze`, which rounds those weights to the model's type."""
-    model = jax.tree.map(lambda array: array, model)
-    decoder = getattr(model, "decoder", model)
+    model = copied(model)
+    decoder: Any = getattr(model, "decoder", model)
     for variable in base_weights(model).values():
         if UNFROZEN((), variable):
             variable.del_metadata("tag")

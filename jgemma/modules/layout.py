@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from flax import nnx
@@ -10,17 +10,15 @@ from jax.sharding import PartitionSpec as P
 
 from jgemma import sharding
 from jgemma.modules.linear import Linear
-from jgemma.modules.weight import spec_of
+from jgemma.modules.weight import Module, copied, spec_of
 from jgemma.ops.quantized import Quantized
-
-Module = TypeVar("Module", bound=nnx.Module)
 
 _TENSOR_AXES = ("kv_heads", "heads", "mlp", "vocab", "experts")
 
 
 def laid_out(decoder: Module, mesh: Any) -> Module:
     """The decoder with a place on `mesh` for each weight. No array moves."""
-    decoder = jax.tree.map(lambda array: array, decoder)
+    decoder = copied(decoder)
     decoder.mesh = mesh  # type: ignore[attr-defined]
     tensor, fsdp = sharding.ways(mesh, "tensor"), sharding.ways(mesh, "fsdp")
     for group in _groups(decoder):

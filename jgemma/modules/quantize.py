@@ -6,12 +6,13 @@ import jax
 from flax import nnx
 
 from jgemma.modules.decoder import Decoder
+from jgemma.modules.weight import copied
 from jgemma.ops.quantized import quantize
 
 
 def quantized(decoder: Decoder, kind: str | None) -> Decoder:
     """Embeddings, the head and norms stay as they are. A weight may be a shape with no values."""
-    decoder = jax.tree.map(lambda array: array, decoder)
+    decoder = copied(decoder)
     convert = functools.partial(quantize, kind=kind)
     for _, variable in nnx.iter_graph(decoder) if kind else ():
         if isinstance(variable, nnx.Variable) and is_projection(variable):

@@ -1,6 +1,6 @@
 """How a module declares a weight, and how it reads one."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
@@ -9,6 +9,8 @@ from jax.typing import DTypeLike
 
 from jgemma import sharding
 from jgemma.ops.quantized import Quantized
+
+Module = TypeVar("Module", bound=nnx.Module)
 
 # Modules under these names group others for the code's sake. Checkpoints' names leave them out.
 GROUPINGS = ("decoder", "per_layer", "mixture", "streams")
@@ -21,6 +23,11 @@ def weight(dtype: DTypeLike, *, bare: bool = False, **axes: int) -> nnx.Param:
     """
     shape = jax.ShapeDtypeStruct(tuple(axes.values()), dtype)
     return nnx.Param(shape, axes=tuple(axes), split=(None,) * len(axes), bare=bare)
+
+
+def copied(model: Module) -> Module:
+    """New modules and variables over the same arrays, which may be changed freely."""
+    return jax.tree.map(lambda array: array, model)
 
 
 def spec_of(variable: nnx.Variable) -> PartitionSpec:

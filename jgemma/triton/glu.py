@@ -235,7 +235,7 @@ def backward(
     """Gradients of the first four arguments; those of the adapters are float32."""
     count, _, width = wide.shape
     blocks = BACKWARD[rank := 16 if low is None else low.shape[2]]
-    if rank == 64 and card().shared_memory < 128 * 1024:  # A third stage would not fit.
+    if rank == 64 and not card().is_roomy:
         blocks = blocks._replace(stages=2)
     held = triton.cdiv(width, blocks.columns)
     shares, steps = _shares(held, triton.cdiv(count, blocks.rows), blocks)

@@ -47,7 +47,7 @@ def times(x: Any, weights: Any, owners: Any, backward: bool) -> Any:
         owners,
         outputs=jax.ShapeDtypeStruct((tiles, height, outputs), x.dtype),
         grid=(triton.cdiv(outputs, width), tiles),
-        stages=3 if card().shared_memory > 128 * 1024 else 2,
+        stages=3 if card().is_roomy else 2,
         EXPERTS=len(weights),
         INPUTS=inputs,
         OUTPUTS=outputs,

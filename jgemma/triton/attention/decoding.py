@@ -38,7 +38,7 @@ def attend(
             jax.ShapeDtypeStruct((splits, slots, queries, heads, 1), jnp.float32),
         ),
         grid=(slots, kv_heads, splits),
-        stages=3 if size <= 256 and card().shared_memory > 128 * 1024 else 2,
+        stages=3 if size <= 256 and card().is_roomy else 2,
         T=queries,
         GROUP=heads // kv_heads,
         D=size,
