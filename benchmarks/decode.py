@@ -9,8 +9,13 @@ one token. GB/s is the weights and the filled cache, once for each step.
 
 import dataclasses
 import functools
+import json
 import os
+import socket
+import threading
 import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -31,6 +36,8 @@ class Work:
     mixed: int = 0
     """If 1, prompts are from 1/16 of `length` to all of it."""
     dtype: str = "bfloat16"
+    tokenizer: str = ""
+    """A folder. Streaming and the server need one."""
 
     def prompts(self):
         random = np.random.default_rng()  # New for each call, so that no cache holds them.
@@ -40,11 +47,12 @@ class Work:
 
 
 class Jgemma:
-    def __init__(self, work, quantize=None, **settings):
+    def __init__(self, work, quantize=None, rank=0, **settings):
         import jax
 
         import jgemma
-        from jgemma import compile_cache
+        from jgemma import compile_cache, lora
+        from jgemma.api.loading import load_tokenizer
         from jgemma.config import parse_config
         from jgemma.modules.random import random_decoder
 
@@ -54,13 +62,59 @@ class Jgemma:
         )
         self.weights = sum(x.nbytes for x in jax.tree.leaves(decoder))
         self.weights -= 0 if decoder.lm_head is None else decoder.head.nbytes
-        self.run = functools.partial(
-            jgemma.generate, jgemma.Model(decoder), slots=work.rows, **settings
-        )
-        self(work.prompts()[: work.rows], work.new)
+        tokenizer = load_tokenizer(work.tokenizer) if work.tokenizer else None
+        self.model = jgemma.Model(lora.add(decoder, rank) if rank else decoder, tokenizer)
+        self.work, self.settings = work, settings
+        self.start()
+        for _ in range(2):
+            self(work.prompts()[: 4 * work.rows], 2)
+
+    def start(self):
+        pass
 
     def __call__(self, prompts, new):
-        self.run(prompts, max_new_tokens=new)
+        import jgemma
+
+        settings = {"max_new_tokens": new, "slots": self.work.rows, **self.settings}
+        return sum(len(x.tokens) for x in jgemma.generate(self.model, prompts, **settings))
+
+
+class Stream(Jgemma):
+    def __call__(self, prompts, new):
+        import jgemma
+
+        pieces = jgemma.stream(self.model, prompts[0], max_new_tokens=new)
+        list(pieces)
+        return len(pieces.completion.tokens)
+
+
+class Server(Jgemma):
+    """With a server's own context and 32 slots or more. Each prompt has a client that streams."""
+
+    def start(self):
+        import uvicorn
+
+        from jgemma.serve.access import Access
+        from jgemma.serve.app import make_app
+        from jgemma.serve.service import Service
+
+        service = Service({"model": self.model}, slots=max(self.work.rows, 32))
+        listener = socket.create_server(("127.0.0.1", 0))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/completions"
+        server = uvicorn.Server(uvicorn.Config(make_app(service, Access()), log_level="warning"))
+        threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+
+    def __call__(self, prompts, new):
+        def ask(prompt):
+            body = {"model": "model", "prompt": prompt, "max_tokens": new, "stream": True}
+            body["stream_options"] = {"include_usage": True}
+            with urllib.request.urlopen(self.url, json.dumps(body).encode()) as events:
+                last = events.read().split(b"data: ")[-2]
+            return json.loads(last)["usage"]["completion_tokens"]
+
+        with ThreadPoolExecutor(self.work.rows) as clients:
+            return sum(clients.map(ask, prompts))
 
 
 class _Torch:
@@ -81,6 +135,7 @@ class _Torch:
             self.model.generate(
                 input_ids=ids, attention_mask=(ids > 0).long(), **limits, **self.options
             ).cpu()
+        return len(prompts) * new
 
 
 class Transformers(_Torch):
@@ -115,6 +170,9 @@ CONTESTANTS = {
     "jgemma": Jgemma,
     "jgemma-sampling": functools.partial(Jgemma, temperature=1, top_k=64, top_p=0.95),
     **{f"jgemma-{x}": functools.partial(Jgemma, quantize=x) for x in ("nf4", "int8", "fp8")},
+    "jgemma-lora": functools.partial(Jgemma, rank=16),
+    "jgemma-stream": Stream,
+    "jgemma-server": Server,
     "transformers": Transformers,
     "unsloth": Unsloth,
     "unsloth-nf4": functools.partial(Unsloth, nf4=True),
@@ -122,15 +180,13 @@ CONTESTANTS = {
 
 
 def measure(generate, work):
-    def seconds(count, new):
+    def speed(count, new):
         prompts, start = work.prompts()[:count], time.perf_counter()
-        generate(prompts, new)
-        return time.perf_counter() - start
+        return generate(prompts, new) / (time.perf_counter() - start)
 
-    count = work.count or work.rows
-    whole = min(seconds(count, work.new) for _ in range(1 if work.count else 2))
-    first = min(seconds(work.rows, 1) for _ in range(3))
-    return {"speed": count * work.new / whole, "first": first, "weights": generate.weights}
+    whole = max(speed(work.count or work.rows, work.new) for _ in range(1 if work.count else 2))
+    first = work.rows / max(speed(work.rows, 1) for _ in range(3))
+    return {"speed": whole, "first": first, "weights": generate.weights}
 
 
 def columns(name, result, work):

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,6 +16,7 @@ from jgemma.attention.core import attend
 from jgemma.attention.spans import Spans, causal_spans
 from jgemma.attention.xla import EMPTY
 from jgemma.config import LayerConfig
+from jgemma.ops.heads import Heads
 from jgemma.ops.matmul import einsum
 
 # A ring outlasts its window by at least this, so that so many tokens can be taken back.
@@ -40,6 +39,8 @@ class KVCache:
     keys: Float[Array, "slots Hkv capacity D"]
     values: Float[Array, "slots Hkv capacity D"]
     window: int | None = dataclasses.field(metadata={"static": True})
+    first: Int[Array, ""] | None = None
+    """The slot of the first row, if `attend` is given fewer rows than there are slots."""
 
     @classmethod
     def empty(cls, layer: LayerConfig, slots: int, length: int, dtype: DTypeLike) -> Self:
@@ -54,31 +55,49 @@ class KVCache:
         return self.keys.shape[2]
 
     def attend(
-        self, q: Array, k: Array, v: Array, spans: Spans, *, scale: float, softcap: float | None
+        self, heads: Heads, spans: Spans, *, scale: float, softcap: float | None
     ) -> tuple[Array, Self]:
         """Row `b` adds up to `REWIND` tokens to slot `b`, and attends over that slot."""
-        cache = self if k is None else self.write(jnp.arange(len(q))[:, None], spans.end - 1, k, v)
+
+        def triton(cache: Self, heads: Heads, spans: Spans) -> tuple[Array, Self]:
+            from jgemma.triton.attention import decoding
+
+            out, keys, values = decoding.attend(
+                heads, cache.keys, cache.values, cache.first, *spans, scale, softcap
+            )
+            return out, dataclasses.replace(cache, keys=keys, values=values)
+
+        xla = functools.partial(type(self)._write_and_read, scale=scale, softcap=softcap)
+        fits = self._suits_kernel(heads.fused)
+        return backend.choose(self, heads, spans, triton=triton if fits else None, xla=xla)
+
+    def _write_and_read(
+        self, heads: Heads, spans: Spans, *, scale: float, softcap: float | None
+    ) -> tuple[Array, Self]:
+        q, k, v = heads.split()
+        slots = jnp.arange(len(q))[:, None] + (0 if self.first is None else self.first)
+        cache = self if k is None else self.write(slots, spans.end - 1, k, v)
         read = functools.partial(_attend_in_place, scale=scale, softcap=softcap)
         # A CPU skips the blocks that no slot has reached. On a GPU, a loop waits for the host.
         in_blocks = functools.partial(read, block=BLOCK)
         whole = functools.partial(read, block=self.capacity)
         xla = functools.partial(lax.platform_dependent, cpu=in_blocks, default=whole)
 
-        def on(module: str) -> Callable[..., Array]:
-            return lambda q, cache, spans: importlib.import_module(module).attend(
-                q, cache.keys, cache.values, *spans, scale, softcap
-            )
+        def kernel(q: Array, cache: Self, spans: Spans) -> Array:
+            from jgemma.pallas import decoding
 
-        triton = on("jgemma.triton.attention.decoding") if self._suits_kernel(q) else None
+            return decoding.attend(q, cache.keys, cache.values, *spans, scale, softcap)
+
         proven = trial.trusted(_try_pallas, q.shape[-1], q.dtype, self.keys.dtype, softcap)
-        pallas = on("jgemma.pallas.decoding") if proven else None
-        return backend.choose(q, cache, spans, triton=triton, pallas=pallas, xla=xla), cache
+        pallas = kernel if proven and self.first is None else None
+        return backend.choose(q, cache, spans, triton=None, pallas=pallas, xla=xla), cache
 
-    def _suits_kernel(self, q: Array) -> bool:
-        _, queries, heads, size = q.shape
-        few = queries * heads // self.keys.shape[1] * size <= _MOST_QUERY_VALUES
-        readable = self.keys.dtype == q.dtype or backend.has_fp8()
-        return q.dtype == jnp.bfloat16 and readable and few and size >= 16 and size.bit_count() == 1
+    def _suits_kernel(self, fused: Array) -> bool:
+        _, queries, _, slots, size = fused.shape
+        few = queries * slots * size <= _MOST_QUERY_VALUES
+        readable = self.keys.dtype == fused.dtype or backend.has_fp8()
+        regular = size >= 16 and size.bit_count() == 1
+        return fused.dtype == jnp.bfloat16 and readable and few and regular
 
     def write(
         self,
@@ -121,14 +140,17 @@ def _attend_in_place(
     block: int,
 ) -> Float[Array, "B T H D"]:
     """Attention for a few queries. Unlike `attend`, it never lays the keys out afresh."""
-    slots, heads, capacity, size = cache.keys.shape
+    slots, (_, heads, capacity, size) = len(q), cache.keys.shape
+    first = 0 if cache.first is None else cache.first
     grouped = q.reshape(slots, q.shape[1], heads, -1, size).swapaxes(1, 2)
     start, end = (x[:, None, :, None, None] for x in spans)
 
     def add_block(index: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         top, total, out = carry
         keys, values = (
-            lax.dynamic_slice_in_dim(x, index * block, block, axis=2).astype(q.dtype)
+            lax.dynamic_slice(x, (first, 0, index * block, 0), (slots, heads, block, size)).astype(
+                q.dtype
+            )
             for x in (cache.keys, cache.values)
         )
         scores = einsum("bhtgd,bhsd->bhtgs", grouped, keys, jnp.float32) * scale
@@ -175,10 +197,10 @@ class PackedCache(NamedTuple):
     """How long each token's sequence is after this chunk."""
 
     def attend(
-        self, q: Array, k: Array, v: Array, spans: Spans, *, scale: float, softcap: float | None
+        self, heads: Heads, spans: Spans, *, scale: float, softcap: float | None
     ) -> tuple[Array, Self]:
         cache = self.cache
-        q, k, v, start, end = (x[:, 0] for x in (q, k, v, *spans))
+        q, k, v, start, end = (x[:, 0] for x in (*heads.split(), *spans))
         positions, reach = self.positions, cache.window or cache.capacity
         past = cache.read(self.slots[0], positions[0] + jnp.arange(-reach, 0))
         keys, values = (

@@ -1,11 +1,12 @@
 """The host's side of decoding: a queue of requests, fed through a fixed set of slots."""
 
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jgemma import backend
 from jgemma.decode import sizes, steps
 from jgemma.decode.inputs import Piece, chunk_of, cursors_of
 from jgemma.decode.programs import Programs, for_decoding
@@ -62,11 +63,12 @@ class Engine:
         self._filling: deque[Slot] = deque()
         self._running: list[Slot] = []
         self._call: _Call | None = None
-        self._run = Programs(models)
-        new = self._run.announce((slots, self.length))
-        self._state = self._run(steps.empty, cursors_of({}, slots)[0], length=self.length)
-        if new:
-            self._run.prepare(steps.advance, self._state, np.zeros(slots, bool), np.int32(0))
+        self._on_one_device = decoder.mesh is None and not backend.on_tpu()
+        self._serves_one = False
+        """Whether a lone reply has a program of its own, which only a long life pays for."""
+        self._run = Programs(models, slots, self.length)
+        self._state = self._run(steps.empty, cursors_of({}, slots)[0])
+        self._run.prepare(steps.advance, self._state, np.zeros(slots, bool), np.int32(0))
 
     @property
     def busy(self) -> bool:
@@ -74,12 +76,17 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compile every program now, so that no request waits for one."""
-        for size in self._pace.chunks:
-            self._state = self._run(steps.prefill, self._state, *chunk_of([], size))
-        self._state = self._run(steps.fork, self._state, *np.zeros(2, np.int32))
-        self._state = self._run(steps.start, self._state, *cursors_of({}, self.slots))
-        idle = np.zeros(self.slots, bool), np.int32(0)
-        self._state, _ = jax.block_until_ready(self._run(steps.advance, self._state, *idle))
+        zero = np.int32(0)
+        calls: list[Any] = [(steps.prefill, *chunk_of([], size)) for size in self._pace.chunks]
+        calls += [(steps.fork, zero, zero), (steps.start, *cursors_of({}, self.slots))]
+        calls += [(steps.advance, np.zeros(self.slots, bool), zero)]
+        self._serves_one = self.slots > 1 and self._on_one_device
+        calls += [(steps.advance_one, zero, zero)] * self._serves_one
+        for program in [self._run.prepare(step, self._state, *rest) for step, *rest in calls]:
+            program.result()
+        for step, *rest in calls:  # A program's first run sets up its kernels.
+            result = self._run(step, self._state, *rest)
+            self._state = result if isinstance(result, steps.State) else result[0]
 
     def free(self) -> None:
         """Give the cache's memory back. The engine cannot be used again."""
@@ -179,7 +186,6 @@ class Engine:
             self._running.append(slot)
             ready[slot.index] = slot.reply
         if pieces:
-            self._run.announce((self.slots, self.length, size))
             self._state = self._run(steps.prefill, self._state, *chunk_of(pieces, size))
         for pair in forks:
             self._state = self._run(steps.fork, self._state, *np.array(pair, np.int32))
@@ -202,7 +208,11 @@ class Engine:
         for slot in replies:
             wanted[slot.index] = True
             slot.cached += min(count, slot.unmade)
-        self._state, made = self._run(steps.advance, self._state, wanted, np.int32(count))
+        alone = self._serves_one and len(replies) == 1
+        step, which = (
+            (steps.advance_one, np.int32(wanted.argmax())) if alone else (steps.advance, wanted)
+        )
+        self._state, made = self._run(step, self._state, which, np.int32(count))
         made.token.copy_to_host_async()
         return _Call(made, replies)
 

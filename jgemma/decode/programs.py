@@ -9,10 +9,16 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jgemma import backend, lora, sharding
+from jgemma import backend, lora, program_cache, sharding
 from jgemma.console import console, say
 from jgemma.decode import steps
 from jgemma.modules import Decoder, layout
+
+# The loop over tokens is one CUDA graph, with its branches, so that it never waits for the host.
+_GRAPH_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL",
+    "xla_gpu_graph_min_graph_size": 2,
+}
 
 
 def for_decoding(models: steps.Models) -> steps.Models:
@@ -24,7 +30,8 @@ def for_decoding(models: steps.Models) -> steps.Models:
     def ready(decoder: Decoder) -> Decoder:
         if decoder.mesh != mesh:
             decoder = layout.shard(decoder, mesh)
-        return lora.freeze(decoder) if decoder.has_unfrozen else decoder
+        decoder = lora.freeze(decoder) if decoder.has_unfrozen else decoder
+        return lora.for_inference(decoder) if mesh is None else decoder
 
     draft = models.draft and ready(models.draft)
     return dataclasses.replace(models, target=ready(models.target), draft=draft)
@@ -33,47 +40,49 @@ def for_decoding(models: steps.Models) -> steps.Models:
 class Programs:
     """Runs the functions of `steps` on models, which are flattened once and not in each call."""
 
-    def __init__(self, models: steps.Models):
-        self._weights, structure = jax.tree.flatten(models)
-        self._jitted, self._compiled = _shared(structure)
-        self._announced = False
-        self._compiling: dict[Callable[..., Any], Future[Any]] = {}
+    def __init__(self, models: steps.Models, slots: int, length: int):
+        self._weights, self._structure = jax.tree.flatten(models)
+        kinds = tuple((x.aval, x.sharding) for x in self._weights)
+        self._programs = _shared(self._structure, kinds, slots, length)
+        self._length, self._announced = length, False
 
-    def __call__(self, step: Callable[..., Any], *args: Any, **static: Any) -> Any:
-        if step in self._compiling:
-            self._compiling.pop(step).result()
-        return self._jitted[step](self._weights, *args, **static)
+    def __call__(self, step: Callable[..., Any], *args: Any) -> Any:
+        return self.prepare(step, *args).result()(self._weights, *args)
 
-    def prepare(self, step: Callable[..., Any], *args: Any) -> None:
+    def prepare(self, step: Callable[..., Any], *args: Any) -> Future[Any]:
         """Compile a step in the background, while the steps before it compile and run."""
-        pool = ThreadPoolExecutor(1)
-        self._compiling[step] = pool.submit(self._jitted[step].lower(self._weights, *args).compile)
-        pool.shutdown(wait=False)
-
-    def announce(self, shape: Hashable) -> bool:
-        """Explain the wait, once, if this shape is new to the process; and return whether it is."""
-        if shape in self._compiled:
-            return False
-        self._compiled.add(shape)
+        key = step, *(x.shape for x in jax.tree.leaves(args[1:]))
+        known = self._programs.get(key)
+        if known and not (known.done() and known.exception()):
+            return known
         if not self._announced and (console.is_terminal or console.is_jupyter):
             say("Compiling for this size of job; the next one like it starts at once.")
         self._announced = True
-        return True
+        recipe, pool = (step, self._structure, self._length), ThreadPoolExecutor(1)
+        self._programs[key] = pool.submit(
+            program_cache.compiled, _jitted, recipe, self._weights, *args
+        )
+        pool.shutdown(wait=False)
+        return self._programs[key]
 
 
-@functools.lru_cache(maxsize=32)
-def _shared(structure: Any) -> tuple[dict[Callable[..., Any], Any], set[Hashable]]:
-    """Decoders that differ only in their weights share their programs."""
+@functools.lru_cache(maxsize=64)
+def _shared(*kind: Hashable) -> dict[Hashable, Future[Any]]:
+    """Engines of one size share their programs, if their decoders differ only in values."""
+    return {}
 
-    def jit(step: Callable[..., Any], **options: Any) -> Any:
-        def flat(weights: list[jax.Array], *args: Any, **static: Any) -> Any:
-            return step(structure.unflatten(weights), *args, **static)
 
-        flat.__name__ = step.__name__
-        return jax.jit(flat, compiler_options=backend.COMPILER_OPTIONS, **options)
+def _jitted(step: Callable[..., Any], structure: Any, length: int) -> Any:
+    begins = step is steps.empty
 
-    updates = steps.prefill, steps.fork, steps.start, steps.advance
-    jitted: dict[Callable[..., Any], Any] = {step: jit(step, donate_argnums=1) for step in updates}
-    # Keeping the unused weights puts the state where they are.
-    jitted[steps.empty] = jit(steps.empty, static_argnames="length", keep_unused=True)
-    return jitted, set()
+    def flat(weights: list[jax.Array], *args: Any) -> Any:
+        return step(structure.unflatten(weights), *args, *[length] * begins)
+
+    flat.__name__ = step.__name__
+    # Keeping the unused weights puts a new state where they are.
+    options: dict[str, Any] = {"keep_unused": True} if begins else {"donate_argnums": 1}
+    return jax.jit(flat, compiler_options=compiler_options(), **options)
+
+
+def compiler_options() -> dict[str, Any]:
+    return backend.COMPILER_OPTIONS | (_GRAPH_OPTIONS if backend.gpu() else {})

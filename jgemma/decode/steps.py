@@ -87,7 +87,7 @@ class Chunk(NamedTuple):
     adapters: Int[Array, " T"]
 
 
-def empty(models: Models, cursors: Cursors, *, length: int) -> State:
+def empty(models: Models, cursors: Cursors, length: int) -> State:
     decoder, slots = models.target, len(cursors.token)
     caches = [KVCache.empty(layer, slots, length, dtype) for layer, dtype in models.layers()]
     history = jnp.zeros((slots, length), jnp.int32)
@@ -164,6 +164,20 @@ def advance(
     carry = jnp.zeros(len(wanted), jnp.int32), state._replace(cursors=cursors), nothing
     _, state, made = lax.while_loop(lambda x: allowed(x[0], x[1]).any(), one_pass, carry)
     return _pinned(models, state), sharding.pin(made, models.target.mesh)
+
+
+def advance_one(
+    models: Models, state: State, slot: Int[Array, ""], steps: Int[Array, ""]
+) -> tuple[State, Choice]:
+    """`advance` for one slot of many, at the cost of one."""
+    rest = state._replace(caches=())
+    own = jax.tree.map(lambda x: x[slot][None], rest)
+    caches = tuple(dataclasses.replace(cache, first=slot) for cache in state.caches)
+    own, made = advance(models, own._replace(caches=caches), jnp.ones(1, bool), steps)
+    caches = tuple(dataclasses.replace(cache, first=None) for cache in own.caches)
+    rest = jax.tree.map(lambda x, new: x.at[slot].set(new[0]), rest, own._replace(caches=()))
+    made = jax.tree.map(lambda x: x.repeat(len(state.history), axis=1), made)
+    return rest._replace(caches=caches), made
 
 
 def _pass(models: Models, state: State, allowed: Array) -> tuple[State, Choice, Array]:

@@ -4,7 +4,8 @@ An optimiser works array by array. Hundreds of small adapters would cost it thou
 each step, and as many to compile; stacked, they are about a dozen arrays.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -45,6 +46,22 @@ class Stacked(nnx.Module):
                     arrays.append(getattr(adapter, half).get_value())
         stacks = jax.tree.map(np.stack, jax.device_get(halves), is_leaf=lambda x: type(x) is list)
         return cls(model, layout, stacks)
+
+    @staticmethod
+    def map_roles(change: Callable[[str, Any], Any], trained: nnx.State) -> nnx.State:
+        """Change each trained array, given what it is: "a", "b", "classifier" or "base"."""
+
+        def changed(path: tuple[Any, ...], variable: nnx.Variable) -> nnx.Variable:
+            role = (
+                path[-1]
+                if path[0] == "stacks"
+                else "classifier"
+                if "classifier" in path
+                else "base"
+            )
+            return jax.tree.map(functools.partial(change, role), variable)
+
+        return nnx.map_state(changed, trained)
 
     @property
     def layout(self) -> Layout:

@@ -14,10 +14,11 @@ from jaxtyping import Array, Float
 
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.attention import LayerCache, Placement
-from jgemma.modules.block import Block, Stream
+from jgemma.modules.block import Block, joining
 from jgemma.modules.linear import dense_layer
 from jgemma.modules.norm import Norm
 from jgemma.modules.weight import use, weight
+from jgemma.ops.norm import Stream
 
 Streams = Float[Array, "B T S D"]
 
@@ -92,18 +93,22 @@ class AltUpBlock(Block):
         self,
         stream: Stream,
         placement: Placement,
-        following: Norm | None = None,
         cache: LayerCache | None = None,
         mlp_tile: int | None = None,
     ) -> tuple[Stream, Any]:
         assert self.per_layer is not None
         predicted = self.altup.predict(stream.x)
-        x, h = self._join(predicted[:, :, 0], None, None, self.attention_norm)
-        y, cache = self.self_attn(h, placement, cache)
-        x, _ = self._join(x + self.laurel(h), y, self.post_attention_norm, None)
-        x *= x.dtype.type(0.5**0.5)
-        x, _ = self._join(x, self.mlp(self.mlp_norm(x), mlp_tile), self.post_mlp_norm, None)
+        x, h = self.attention_norm.after(Stream(predicted[:, :, 0]))
+        y, cache = self.self_attn(self.self_attn.qkv(h), placement, cache)
+        attended = joining(x + self.laurel(h), y, self.post_attention_norm)
+        halved = attended._replace(scalar=jnp.full(1, 0.5**0.5, x.dtype))
+        x = self.settled(joining(*self.mlp(halved, self.mlp_norm, mlp_tile), self.post_mlp_norm))
+
         streams = self.altup.correct(predicted, x)
         first = streams[:, :, 0] * use(self.altup.correct_output_scale, x.dtype, x)
-        y = self.per_layer.post_per_layer_input_norm(self.per_layer(first, placement.per_layer))
+        _, y = self.per_layer(Stream(first), placement.per_layer)
+        y = self.per_layer.post_per_layer_input_norm(y)
         return Stream(streams + y[:, :, None] * (jnp.arange(streams.shape[2]) > 0)[:, None]), cache
+
+    def entering(self, x: Array) -> Stream:
+        return Stream(x)

@@ -11,7 +11,7 @@ from jgemma.attention import Spans, attend
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.linear import Linear
 from jgemma.modules.norm import Norm, norm_style
-from jgemma.ops.heads import HeadStyle, Rotation, split_heads
+from jgemma.ops.heads import Heads, HeadStyle, Rotation
 
 
 class Placement(NamedTuple):
@@ -25,7 +25,7 @@ class Placement(NamedTuple):
 
 class LayerCache(Protocol):
     def attend(
-        self, q: Array, k: Any, v: Any, spans: Spans, *, scale: float, softcap: float | None
+        self, heads: Heads, spans: Spans, *, scale: float, softcap: float | None
     ) -> tuple[Array, Self]:
         """Store each token's key and value at `spans.end - 1`, then attend over what is stored.
 
@@ -36,11 +36,13 @@ class LayerCache(Protocol):
 class Lent(NamedTuple):
     """The keys and values of whole rows, for later layers to read."""
 
-    keys: Array
-    values: Array
+    keys: Any = None
+    values: Any = None
 
-    def attend(self, q: Array, k: Any, v: Any, spans: Spans, **options: Any) -> tuple[Array, Self]:
-        return attend(q, self.keys, self.values, spans, **options), self
+    def attend(self, heads: Heads, spans: Spans, **options: Any) -> tuple[Array, "Lent"]:
+        q, k, v = heads.split()
+        lent = self if k is None else Lent(sharding.all_tokens(k), sharding.all_tokens(v))
+        return attend(q, *lent, spans, **options), lent
 
 
 class Attention(nnx.Module):
@@ -62,13 +64,13 @@ class Attention(nnx.Module):
         self.softcap = config.attention_softcap
 
     def __call__(
-        self, x: Float[Array, "B T D"], placement: Placement, cache: LayerCache | None
+        self, fused: Float[Array, "B T Hkv slots D"], placement: Placement, cache: LayerCache | None
     ) -> tuple[Float[Array, "B T D"], LayerCache | None]:
+        """From the result of `qkv`."""
         gains = tuple(norm.gain for norm in (self.q_norm, self.k_norm) if norm)
-        q, k, v = split_heads(self.qkv(x), placement.rotation, gains or None, self.style)
-        reading = cache or Lent(sharding.all_tokens(k), sharding.all_tokens(v))
-        mixed, reading = reading.attend(
-            q, k, v, placement.spans, scale=self.scale, softcap=self.softcap
+        heads = Heads(fused, placement.rotation, gains or None, self.style)
+        mixed, reading = (cache or Lent()).attend(
+            heads, placement.spans, scale=self.scale, softcap=self.softcap
         )
         cache = reading if self.lends or not isinstance(reading, Lent) else None
-        return self.out(mixed.reshape(*x.shape[:2], -1)).reshape(x.shape), cache
+        return self.out(mixed.reshape(*fused.shape[:2], -1))[..., 0, :], cache

@@ -1,10 +1,10 @@
 """One layer of the decoder."""
 
-from typing import Any, NamedTuple
-
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.attention import Attention, LayerCache, Placement
@@ -13,13 +13,7 @@ from jgemma.modules.mlp import Mlp
 from jgemma.modules.norm import Norm
 from jgemma.modules.per_layer import PerLayerGate
 from jgemma.modules.weight import use, weight
-from jgemma.ops.norm import add_and_norm
-
-
-class Stream(NamedTuple):
-    x: Float[Array, "B T D"]
-    normed: Any = None
-    """`x` through the next norm, if the block before applied it."""
+from jgemma.ops.norm import Stream, add_and_norm
 
 
 class Block(nnx.Module):
@@ -38,34 +32,33 @@ class Block(nnx.Module):
         self,
         stream: Stream,
         placement: Placement,
-        following: Norm | None = None,
         cache: LayerCache | None = None,
         mlp_tile: int | None = None,
     ) -> tuple[Stream, LayerCache | None]:
-        """`following` is the next norm, which costs less here, in the same pass as the last sum."""
-        x, h = stream
-        if h is None:
-            x, h = self._join(x, None, None, self.attention_norm)
-        y, cache = self.self_attn(h, placement, cache)
-        x, h = self._join(x, y, self.post_attention_norm, self.mlp_norm)
-        post = self.post_mlp_norm
-        y = self.mlp(h, mlp_tile)
+        norm = self.attention_norm
+        x, fused = self.self_attn.qkv.after(stream, norm.style, norm.gain)
+        y, cache = self.self_attn(fused, placement, cache)
+        x, y = self.mlp(joining(x, y, self.post_attention_norm), self.mlp_norm, mlp_tile)
         if self.mixture:
             y = self.mixture(x, y)
         if self.per_layer:
-            x, _ = self._join(x, y, post, None)
-            y, post = (
-                self.per_layer(x, placement.per_layer),
-                self.per_layer.post_per_layer_input_norm,
-            )
-        if self.layer_scalar is not None:
-            x = self._join(x, y, post, None)[0] * use(self.layer_scalar, x.dtype, x)
-            return Stream(x, following and following(x)), cache
-        return Stream(*self._join(x, y, post, following)), cache
+            x, y = self.per_layer(joining(x, y, self.post_mlp_norm), placement.per_layer)
+        return self.leaving(x, y), cache
 
-    def _join(
-        self, x: Array, y: Array | None, post: Norm | None, pre: Norm | None
-    ) -> tuple[Array, Array]:
-        """Add a branch's output to the stream, and normalise the stream for the next branch."""
-        post_gain, pre_gain = (None if norm is None else norm.gain for norm in (post, pre))
-        return add_and_norm(x, y, post_gain, pre_gain, self.mlp_norm.style)
+    def leaving(self, x: Array, y: Array) -> Stream:
+        """The stream that the block hands on, with `y` from its last branch."""
+        post = self.per_layer.post_per_layer_input_norm if self.per_layer else self.post_mlp_norm
+        scalar = None if self.layer_scalar is None else use(self.layer_scalar, x.dtype, x)
+        return joining(x, y, post)._replace(scalar=scalar)
+
+    def entering(self, x: Array) -> Stream:
+        """`x` in the form that a block hands on, so that every block is traced alike."""
+        stream = self.leaving(x, jnp.zeros_like(x))
+        return stream._replace(scalar=jax.tree.map(jnp.ones_like, stream.scalar))
+
+    def settled(self, stream: Stream) -> Array:
+        return add_and_norm(stream, None, self.mlp_norm.style)[0]
+
+
+def joining(x: Array, y: Array, post: Norm | None) -> Stream:
+    return Stream(x, y, post.gain if post else None)

@@ -18,7 +18,7 @@ from jgemma.config import Config
 from jgemma.modules import layout, table
 from jgemma.modules.altup import AltUpBlock, StreamProjections
 from jgemma.modules.attention import LayerCache, Placement
-from jgemma.modules.block import Block, Stream
+from jgemma.modules.block import Block
 from jgemma.modules.classifier import Classifier
 from jgemma.modules.linear import Linear
 from jgemma.modules.norm import Norm
@@ -27,8 +27,9 @@ from jgemma.modules.recompute import Recompute
 from jgemma.modules.rope import rotation
 from jgemma.modules.weight import spec_of, weight
 from jgemma.ops.loss import softcapped
-from jgemma.ops.matmul import einsum
+from jgemma.ops.norm import Stream
 from jgemma.ops.quantized import Quantized
+from jgemma.ops.vector import raw_logits
 
 Cache = TypeVar("Cache", bound=LayerCache)
 
@@ -50,7 +51,8 @@ def _rerun_block(
     block: Block, x: Array, placement: Placement, lent: Any, recompute: Recompute
 ) -> Any:
     def run(x: Array, block: Block, placement: Placement, lent: Any) -> Any:
-        return block(Stream(x), placement, None, lent, recompute.mlp_tile)
+        stream, lent = block(Stream(x), placement, lent, recompute.mlp_tile)
+        return Stream(block.settled(stream)), lent
 
     return recompute.rerun(run)(x, block, placement, lent)
 
@@ -109,7 +111,7 @@ class Decoder(nnx.Module):
         return x * self.dtype.type(self.config.hidden_size**0.5)
 
     def logits(self, hidden: Float[Array, "*N D"]) -> Float[Array, "*N V"]:
-        raw = einsum("...d,vd->...v", hidden, self.head.astype(self.dtype), jnp.float32)
+        raw = raw_logits(hidden, self.head.astype(self.dtype), whole=self.mesh is None)
         return softcapped(raw, self.config.logit_softcap)
 
     def log_probs(
@@ -252,16 +254,15 @@ class Decoder(nnx.Module):
                 caches[depth] = cache
         if len(placements) < len(self.layers):
             return None, tuple(caches)
-        x = self.streams.join(stream.x) if self.streams else stream.x
-        return self.norm(x) if stream.normed is None else stream.normed, tuple(caches)
+        stream = Stream(self.streams.join(stream.x)) if self.streams else stream
+        return self.norm.after(stream)[1], tuple(caches)
 
     def _run(self, depth: int, stream: Stream, placement: Placement, cache: Any) -> Any:
-        block, last = self.layers[depth], depth == len(self.layers) - 1
-        if stream.normed is None and not self.streams:  # Here, so that every block is traced alike.
-            stream = Stream(stream.x, block.attention_norm(stream.x))
-        following = self.norm if last else self.layers[depth + 1].attention_norm
+        block = self.layers[depth]
         run = _run_regathering if sharding.size("fsdp") > 1 else _run_block
-        return run(block, stream, placement, following, cache)
+        return run(
+            block, block.entering(stream.x) if stream.y is None else stream, placement, cache
+        )
 
     def _place(
         self, positions: Array, lengths: Array, spans: Callable[..., Spans], reach: Array | None

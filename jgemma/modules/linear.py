@@ -1,5 +1,6 @@
 """Projections, fused where they read the same input."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -10,7 +11,9 @@ from jaxtyping import Array, Float
 
 from jgemma import sharding
 from jgemma.modules.weight import use, weight
-from jgemma.ops.linear import Dropout, LowRank, Projection, project
+from jgemma.ops.linear import Dropout, LowRank, Projection
+from jgemma.ops.norm import Gain, NormStyle, Stream
+from jgemma.ops.vector import project_stream
 
 
 class Adapter(nnx.Module):
@@ -49,6 +52,8 @@ class Linear(nnx.Module):
         self.chosen: Array | None = nnx.data(None)
         """Set by `jgemma.lora.select`."""
         self.dropout: Dropout | None = nnx.data(None)
+        self.joined: LowRank | None = nnx.data(None)
+        """What `jgemma.lora.for_inference` made of the adapters."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,7 +90,7 @@ class Linear(nnx.Module):
     def update(self, shape: tuple[int, ...]) -> LowRank | None:
         """The parts' adapters, padded with zeros to one rank, for a weight of this shape."""
         if not self.adapters:
-            return None
+            return self.joined and dataclasses.replace(self.joined, chosen=self.chosen)
         *groups, _, width, inputs = shape
         rank = max(adapter.rank for adapter in self.adapters.values())
         downs, ups = [], []
@@ -104,7 +109,18 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*N In"]) -> Float[Array, "..."]:
         """`[*N, *groups, slots, width]`."""
-        return self.summed(project(x, self.projection(x)))
+        return self.after(Stream(x))[1]
+
+    def after(
+        self,
+        stream: Stream,
+        style: NormStyle | None = None,
+        gain: Gain = None,
+        activation: str | None = None,
+    ) -> tuple[Array, Array]:
+        """As `project_stream`."""
+        x, y = project_stream(stream, gain, style, self.projection(stream.x), activation)
+        return x, self.summed(y)
 
 
 def dense_layer(name: str, dtype: DTypeLike, inputs: int, outputs: int) -> Linear:

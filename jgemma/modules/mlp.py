@@ -11,9 +11,12 @@ from jaxtyping import Array, Float
 from jgemma import sharding
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.linear import Linear
+from jgemma.modules.norm import Norm
 from jgemma.modules.tiling import tiled
 from jgemma.ops.linear import Projection, project
 from jgemma.ops.mlp import gated_mlp
+from jgemma.ops.norm import Stream
+from jgemma.ops.vector import is_one_token
 
 
 class Mlp(nnx.Module):
@@ -25,14 +28,19 @@ class Mlp(nnx.Module):
         self.down = Linear({"down_proj": 1}, dtype, bias=bias, embed=embed, mlp=width)
         self.activation, self.cutoff = config.activation, layer.sparsity_cutoff
 
-    def __call__(self, x: Float[Array, "B T D"], tile: int | None = None) -> Float[Array, "B T D"]:
+    def __call__(self, stream: Stream, norm: Norm, tile: int | None = None) -> tuple[Array, Array]:
+        """The stream's sum, and the output for its norm."""
+        if self.cutoff is None and is_one_token(stream.x):
+            x, hidden = self.gate_up.after(stream, norm.style, norm.gain, self.activation)
+            return x, self.down(hidden).reshape(x.shape)
+        x, h = norm.after(stream)
         if self.cutoff is None:
             mlp = functools.partial(_dense, self.activation)
         else:
             mlp = functools.partial(_sparse, self.cutoff, "tensor" in self.down.weight.split)
-        projections = self.gate_up.projection(x), self.down.projection(x)
-        y = tiled(mlp, x.reshape(-1, x.shape[-1]), projections, tile)
-        return self.down.summed(y).reshape(x.shape)
+        projections = self.gate_up.projection(h), self.down.projection(h)
+        y = tiled(mlp, h.reshape(-1, x.shape[-1]), projections, tile)
+        return x, self.down.summed(y).reshape(x.shape)
 
 
 def _dense(activation: str, x: Array, pair: tuple[Projection, Projection]) -> Array:

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jgemma.config import Config
 from jgemma.modules.weight import weight
-from jgemma.ops.norm import NormStyle, add_and_norm
+from jgemma.ops.norm import NormStyle, Stream, add_and_norm
 
 
 def norm_style(config: Config) -> NormStyle:
@@ -23,4 +23,8 @@ class Norm(nnx.Module):
         return self.weight.get_value()
 
     def __call__(self, x: Float[Array, "*N D"]) -> Float[Array, "*N D"]:
-        return add_and_norm(x, None, None, self.gain, self.style)[1]
+        return self.after(Stream(x))[1]
+
+    def after(self, stream: Stream) -> tuple[Array, Array]:
+        """The stream's sum, and its norm."""
+        return add_and_norm(stream, self.gain, self.style)

@@ -10,6 +10,7 @@ from jgemma.modules import table
 from jgemma.modules.linear import dense_layer
 from jgemma.modules.norm import Norm
 from jgemma.modules.weight import weight
+from jgemma.ops.norm import Stream
 
 
 class PerLayerEmbedding(nnx.Module):
@@ -39,6 +40,7 @@ class PerLayerGate(nnx.Module):
         self.project = dense_layer("per_layer_projection", dtype, *reversed(sizes))
         self.post_per_layer_input_norm = Norm(config, dtype)
 
-    def __call__(self, x: Float[Array, "B T D"], given: Float[Array, "B T size"]) -> Array:
-        """What joins the stream, once it has been through `post_per_layer_input_norm`."""
-        return self.project(jax.nn.gelu(self.gate(x)[..., 0, :]) * given)[..., 0, :]
+    def __call__(self, stream: Stream, given: Float[Array, "B T size"]) -> tuple[Array, Array]:
+        """The stream's sum, and what joins it through `post_per_layer_input_norm`."""
+        x, gate = self.gate.after(stream, style=self.post_per_layer_input_norm.style)
+        return x, self.project(jax.nn.gelu(gate[..., 0, :]) * given)[..., 0, :]

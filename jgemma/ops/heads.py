@@ -1,5 +1,6 @@
 """From the fused projection to the queries, keys and values that attention takes."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -21,6 +22,20 @@ class HeadStyle(NamedTuple):
     key_slots: int = 2
     """After each group's queries: a key and a value, one head that is both, or neither."""
     value_norm: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """The arguments of `split_heads`, which decoding's kernel applies for itself."""
+
+    fused: Float[Array, "B T Hkv slots D"]
+    rotation: Rotation
+    gains: tuple[Array, ...] | None
+    style: HeadStyle = dataclasses.field(metadata={"static": True})
+
+    def split(self) -> tuple[Array, Any, Any]:
+        return split_heads(self.fused, self.rotation, self.gains, self.style)
 
 
 def split_heads(

@@ -1,5 +1,7 @@
 """Products at the precision that their types promise."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -50,17 +52,26 @@ def _few_rows(x: Array, weight: Quantized) -> Array:
     def kernel(x: Array, weight: Quantized) -> Array:
         from jgemma.triton import matvec
 
-        table = NF4_VALUES if weight.kind == "nf4" else None
-        return matvec.times(x, as_matrix(weight.codes), weight.scales, table)
+        return matvec.times(x, *kernel_operands(weight))
 
-    readable = weight.kind != "fp8" or backend.has_fp8()
-    fits = readable and x.dtype == jnp.bfloat16 and x.shape[1] % NF4_BLOCK == 0
     return backend.choose(
         x,
         weight,
-        triton=kernel if fits else None,
+        triton=kernel if suits_kernels(x, weight) else None,
         xla=lambda x, weight: einsum("ni,oi->no", x, as_matrix(dense(weight))),
     )
+
+
+def suits_kernels(x: Array, weight: Array | Quantized) -> bool:
+    readable = getattr(weight, "kind", None) != "fp8" or backend.has_fp8()
+    return readable and x.dtype == jnp.bfloat16 and x.shape[-1] % NF4_BLOCK == 0
+
+
+def kernel_operands(weight: Array | Quantized) -> tuple[Array, Any, Any]:
+    """A matrix of codes, their scales, and the values of 4-bit codes."""
+    if not isinstance(weight, Quantized):
+        return as_matrix(weight), None, None
+    return as_matrix(weight.codes), weight.scales, NF4_VALUES if weight.kind == "nf4" else None
 
 
 def as_matrix(array: Array) -> Array:

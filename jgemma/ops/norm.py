@@ -27,45 +27,52 @@ def rms_norm(x: Float[Array, "*N D"], gain: Gain, style: NormStyle) -> Float[Arr
     return (wide * (style.offset + gain.astype(jnp.float32))).astype(x.dtype)
 
 
-def add_and_norm(
-    x: Float[Array, "*N D"], y: Float[Array, "*N D"] | None, post: Gain, pre: Gain, style: NormStyle
-) -> tuple[Float[Array, "*N D"], Any]:
-    """`x + rms_norm(y, post)`, and that sum normalised by `pre` (None if `pre` is)."""
+class Stream(NamedTuple):
+    """`(x + rms_norm(y, post)) * scalar`. The sum waits for the next norm, whose pass makes it."""
+
+    x: Float[Array, "*N D"]
+    y: Any = None
+    post: Gain = None
+    scalar: Any = None
+    """A constant, which needs a `y`."""
+
+
+def add_and_norm(stream: Stream, pre: Gain, style: NormStyle) -> tuple[Float[Array, "*N D"], Any]:
+    """The stream's sum, and that normalised by `pre` (None if `pre` is)."""
+    fits = stream.x.dtype == jnp.bfloat16 and (stream.post is not None or pre is not None)
     return backend.choose(
-        x,
-        y,
-        post,
+        stream,
         pre,
-        triton=functools.partial(_fused, style)
-        if x.dtype == jnp.bfloat16 and (post is not None or pre is not None)
-        else None,
+        triton=functools.partial(_fused, style) if fits else None,
         xla=functools.partial(definition, style),
     )
 
 
-def definition(style: NormStyle, x: Array, y: Any, post: Gain, pre: Gain) -> tuple[Array, Any]:
+def definition(style: NormStyle, stream: Stream, pre: Gain) -> tuple[Array, Any]:
     norm = jax.checkpoint(rms_norm, static_argnums=2)  # Or its float32 steps would all be kept.
+    x, y, post, scalar = stream
     x = x if y is None else x + norm(y, post, style)
+    x = x if scalar is None else x * jax.lax.stop_gradient(scalar)
     return x, None if pre is None else norm(x, pre, style)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(style: NormStyle, x: Array, y: Any, post: Gain, pre: Gain) -> tuple[Array, Any]:
+def _fused(style: NormStyle, stream: Stream, pre: Gain) -> tuple[Array, Any]:
     from jgemma.triton import norm
 
-    return norm.forward(x, y, post, pre, *style)
+    return norm.forward(*stream, pre, *style)
 
 
-def _forward(style: NormStyle, x: Array, y: Any, post: Gain, pre: Gain) -> tuple[Any, Any]:
-    total, h = _fused.fun(style, x, y, post, pre)
-    return (total, h), (total, y, post, pre)
+def _forward(style: NormStyle, stream: Stream, pre: Gain) -> tuple[Any, Any]:
+    total, h = _fused.fun(style, stream, pre)
+    return (total, h), (stream._replace(x=total), pre)
 
 
 def _backward(style: NormStyle, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     from jgemma.triton import norm
 
-    (total, y, post, pre), (d_total, d_h) = saved, cotangents
-    dx, dy = norm.backward(d_total, d_h, total, y, post, pre, *style)
+    ((total, y, post, scalar), pre), (d_total, d_h) = saved, cotangents
+    dx, dy = norm.backward(d_total, d_h, total, y, post, scalar, pre, *style)
 
     def to_gain(x: Array, gain: Gain, d_out: Array) -> Gain:
         """Left to XLA, which drops it when the gain is frozen."""
@@ -73,7 +80,7 @@ def _backward(style: NormStyle, saved: Any, cotangents: Any) -> tuple[Any, ...]:
             return None
         return jax.vjp(lambda gain: rms_norm(x, gain, style), gain)[1](d_out)[0]
 
-    return dx, None if y is None else dy, to_gain(y, post, dx), to_gain(total, pre, d_h)
+    return Stream(dx, None if y is None else dy, to_gain(y, post, dx)), to_gain(total, pre, d_h)
 
 
 _fused.defvjp(_forward, _backward)

@@ -1,48 +1,65 @@
 """The optimiser that a run's settings name."""
 
-import functools
+import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array
 
+from jgemma import lora
 from jgemma.errors import JGemmaError
-from jgemma.train.settings import Settings
-from jgemma.train.starts import first_halves
+from jgemma.train.settings import CANCELLED_STARTS, Settings
 
 
-def optimizer_for(settings: Settings) -> optax.GradientTransformation:
-    """Its numbers are state and not constants, so one compiled step serves every choice of them."""
-    make = settings.optimizer
-    if isinstance(make, str):
-        make = getattr(optax, make, None)
-    if not callable(make) or "learning_rate" not in (takes := inspect.signature(make).parameters):
-        raise JGemmaError(
-            "optimizer must name one in optax, such as lion, or be a function of `learning_rate` "
-            f"that returns one; not {settings.optimizer!r}."
-        )
-    if settings.weight_decay and "weight_decay" not in takes:
-        raise JGemmaError(f"The optimizer {settings.optimizer!r} takes no weight_decay.")
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    make: Callable[..., optax.GradientTransformation]
+    base_share: float
+    """The learning rate of base weights trained beside adapters, over the adapters'."""
+    halved: bool
+    """Whether only the first half of each adapter's rank is trained."""
 
-    def build(learning_rate: Any, decay: Any, max_norm: Any) -> Any:
-        inner = make(
-            learning_rate=learning_rate,
-            **{"weight_decay": decay} if "weight_decay" in takes else {},
-        )
-        own_rate = optax.stateless(functools.partial(_scale_base_weights, settings.modules_share))
-        mask = [optax.stateless(first_halves)] if settings.init == "pissa" else []
-        return optax.chain(*mask, optax.clip_by_global_norm(max_norm), inner, own_rate, *mask)
+    @classmethod
+    def of(cls, settings: Settings) -> "Optimizer":
+        make = settings.optimizer
+        if isinstance(make, str):
+            make = getattr(optax, make, None)
+        if not callable(make) or not _takes(make, "learning_rate"):
+            raise JGemmaError(
+                "optimizer must name one in optax, such as lion, or be a function of "
+                f"`learning_rate` that returns one; not {settings.optimizer!r}."
+            )
+        if settings.weight_decay and not _takes(make, "weight_decay"):
+            raise JGemmaError(f"The optimizer {settings.optimizer!r} takes no weight_decay.")
+        return cls(make, settings.modules_share, settings.init in CANCELLED_STARTS)
 
-    return optax.inject_hyperparams(build, hyperparam_dtype=jnp.float32)(0.0, 0.0, 1.0)
+    def transformation(self) -> optax.GradientTransformation:
+        """Its numbers are state and not constants, so one compiled step serves every choice."""
+
+        def build(learning_rate: Any, decay: Any, max_norm: Any) -> Any:
+            decays = {"weight_decay": decay} if _takes(self.make, "weight_decay") else {}
+            inner = self.make(learning_rate=learning_rate, **decays)
+            mask = [_by_role(_first_half)] if self.halved else []
+            own_rate = _by_role(lambda role, x: x * self.base_share if role == "base" else x)
+            return optax.chain(*mask, optax.clip_by_global_norm(max_norm), inner, own_rate, *mask)
+
+        return optax.inject_hyperparams(build, hyperparam_dtype=jnp.float32)(0.0, 0.0, 1.0)
 
 
-def _scale_base_weights(share: float, updates: Any, _: Any) -> Any:
-    """In a `lora.Stacked`, they are all that is not in `stacks` or in the classifier."""
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    return name in inspect.signature(function).parameters
 
-    def scaled(path: Any, update: Any) -> Any:
-        name = jax.tree_util.keystr(path)
-        return update if "stacks" in name or "classifier" in name else update * share
 
-    return updates if share == 1 else jax.tree.map_with_path(scaled, updates)
+def _by_role(change: Callable[[str, Array], Array]) -> optax.GradientTransformation:
+    return optax.stateless(lambda updates, _: lora.Stacked.map_roles(change, updates))
+
+
+def _first_half(role: str, update: Array) -> Array:
+    if (axis := {"a": 1, "b": 2}.get(role)) is None:
+        return update
+    places = jax.lax.broadcasted_iota(jnp.int32, update.shape, axis)
+    return jnp.where(2 * places < update.shape[axis], update, 0)

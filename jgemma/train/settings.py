@@ -11,6 +11,8 @@ from typing import Any
 
 from jgemma.errors import JGemmaError
 
+# Adapters that start so have a second half, never trained, which cancels the first half's start.
+CANCELLED_STARTS = ("pissa", "corda")
 _UNITS = {"gib": 2**30, "gb": 10**9, "g": 2**30, "mib": 2**20, "mb": 10**6, "m": 2**20}
 # The least value of each number. Those given as an int here must be whole.
 _LEAST = {

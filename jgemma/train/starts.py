@@ -5,7 +5,6 @@ second half cancels the first half's start, and is never trained.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,16 +57,3 @@ def _principal(matrix: Float[Array, "Out In"], rank: int) -> tuple[Array, Array]
         squares, vectors = jnp.linalg.eigh(matrix.T @ matrix)
         roots, top = jnp.maximum(squares[-rank:], 1e-30) ** 0.25, vectors[:, -rank:]
         return (top * roots).T, matrix @ top / roots
-
-
-def first_halves(updates: Any, _: Any) -> Any:
-    """Updates to a `lora.Stacked`, with nothing for the half of PiSSA's adapters that stays."""
-
-    def masked(path: Any, update: Array) -> Array:
-        if "stacks" not in (name := jax.tree_util.keystr(path)):
-            return update
-        axis = 1 if "['a']" in name else 2
-        places = jax.lax.broadcasted_iota(jnp.int32, update.shape, axis)
-        return jnp.where(2 * places < update.shape[axis], update, 0)
-
-    return jax.tree.map_with_path(masked, updates)

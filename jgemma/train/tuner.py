@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jgemma import backend, lora, sharding
+from jgemma import backend, lora, program_cache, sharding
 from jgemma.data import Batch
 from jgemma.errors import JGemmaError
-from jgemma.modules import Decoder
+from jgemma.modules import Decoder, Recompute
 from jgemma.train import planner
 from jgemma.train.memory import tree_bytes
-from jgemma.train.optimizer import optimizer_for
+from jgemma.train.optimizer import Optimizer
 from jgemma.train.settings import Settings
 from jgemma.train.sft import next_token_loss
 from jgemma.train.step import Metrics, make_step
@@ -45,7 +45,7 @@ class Tuner:
         loss: Callable[..., Any] = next_token_loss,
     ):
         self._decoder, self._settings = decoder, settings
-        self._loss, self._optimizer = loss, optimizer_for(settings)
+        self._loss, self._optimizer = loss, Optimizer.of(settings)
         self._stacked = lora.Stacked.of(decoder)
         self._holders: list[Any] = [decoder, self._stacked.base, *sharing]
         self._offloaded = 0
@@ -54,31 +54,24 @@ class Tuner:
             name for name, x in lora.base_weights(decoder).items() if lora.UNFROZEN((), x)
         ]
         trainable, self._frozen = lora.split(self._stacked)
-        self._layout = _layout(self._optimizer, trainable, decoder.mesh)
-        self.trainable, self.state = jax.jit(
-            functools.partial(_begin, self._optimizer), out_shardings=self._layout
-        )(trainable)
+        self._layout = _layout(self._optimizer.transformation(), trainable, decoder.mesh)
+        begin = program_cache.compiled(_beginning, (self._optimizer, self._layout), trainable)
+        self.trainable, self.state = begin(trainable)
 
     def compile(self, plan: planner.Plan, like: Any = None) -> int:
         """Build the step for batches `like` one, or of text, and return the bytes it needs."""
-
-        def loss(stacked: lora.Stacked, batch: Batch) -> Any:
-            decoder = lora.rounded(stacked.unstack(), self._settings.qat)
-            if rate := self._settings.dropout:
-                decoder = lora.with_dropout(decoder, rate, jax.random.key(batch.seeds[0]))
-            return self._loss(decoder, batch, plan.recompute)
-
         if plan.recompute.offload_tables:
             self._offloaded = self._move_tables("pinned_host")
         rows: Any = jax.ShapeDtypeStruct((plan.batch_size, plan.length), jnp.int32)
-        overlap = not plan.recompute.layers and self._decoder.mesh is None
-        layout = *self._layout, sharding.on(self._decoder.mesh)
-        step = make_step(
-            loss,
+        settings, layout = self._settings, (*self._layout, sharding.on(self._decoder.mesh))
+        recipe = (
+            self._loss,
             self._optimizer,
-            micro_batches=plan.micro_batches,
-            overlap=overlap,
-            out_shardings=layout,
+            settings.qat,
+            settings.dropout,
+            plan.recompute,
+            plan.micro_batches,
+            layout,
         )
         arguments = (
             self.trainable,
@@ -86,7 +79,7 @@ class Tuner:
             self._frozen,
             self._seeded(like or Batch(*[rows] * 4), 0),
         )
-        self._step = step.lower(*arguments).compile()
+        self._step = program_cache.compiled(_step_for, recipe, *arguments)
         return (
             tree_bytes(arguments)
             - self._offloaded
@@ -143,6 +136,34 @@ class Tuner:
                 table.set_value(value)
         self._frozen = lora.split(self._stacked)[1]
         return tree_bytes(jax.block_until_ready(moved))
+
+
+def _step_for(
+    objective: Callable[..., Any],
+    optimizer: Optimizer,
+    qat: str | None,
+    dropout: float,
+    recompute: Recompute,
+    micro_batches: int,
+    layout: tuple[Any, ...],
+) -> Any:
+    def loss(stacked: lora.Stacked, batch: Batch) -> Any:
+        decoder = lora.rounded(stacked.unstack(), qat)
+        if dropout:
+            decoder = lora.with_dropout(decoder, dropout, jax.random.key(batch.seeds[0]))
+        return objective(decoder, batch, recompute)
+
+    return make_step(
+        loss,
+        optimizer.transformation(),
+        micro_batches=micro_batches,
+        overlap=not recompute.layers and layout[-1] is None,
+        out_shardings=layout,
+    )
+
+
+def _beginning(optimizer: Optimizer, layout: Any) -> Any:
+    return jax.jit(functools.partial(_begin, optimizer.transformation()), out_shardings=layout)
 
 
 def _begin(optimizer: Any, trainable: Any) -> tuple[Any, Any]:

@@ -36,7 +36,7 @@ BACKWARD = {16: Blocks(64, 64, 4, 3, 18), 32: Blocks(64, 64, 4, 2, 8), 64: Block
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Its value and slope. GELU and SiLU are both `x * (1 + tanh(f(x))) / 2`."""
     if ACTIVATION == "gelu":
         square = x * x
@@ -98,7 +98,7 @@ def glu_forward(
         if Low is not None:
             gate = tl.dot(low_gate, _thin(Up, columns, live_columns, RANK).T, gate)
             up = tl.dot(low_up, _thin(Up, WIDTH + columns, live_columns, RANK).T, up)
-        out = (_activate(gate, ACTIVATION)[0] * up).to(Out.dtype.element_ty)
+        out = (activate(gate, ACTIVATION)[0] * up).to(Out.dtype.element_ty)
         tl.store(Out + rows[:, None] * WIDTH + columns, out, live)
         if Peaks is not None:
             peak_in = tl.maximum(peak_in, tl.max(tl.maximum(tl.abs(gate), tl.abs(up)), 1))
@@ -160,7 +160,7 @@ def glu_backward(
             gate = tl.dot(low_gate, gate_b.T, gate)
             up = tl.dot(low_up, up_b.T, up)
             d_out = tl.dot(d_next_low, down_a.T, d_out)
-        value, slope = _activate(gate, ACTIVATION)
+        value, slope = activate(gate, ACTIVATION)
         d_gate, d_up = d_out * up * slope, d_out * value
         tl.store(dWide + wide, (d_gate * gain).to(dWide.dtype.element_ty), live)
         tl.store(dWide + wide + WIDTH, (d_up * gain).to(dWide.dtype.element_ty), live)

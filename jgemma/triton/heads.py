@@ -22,6 +22,37 @@ def _swap_halves(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _angles(
+    Cos: tl.tensor, Sin: tl.tensor, tokens: tl.tensor, live: tl.tensor, SIZE: tl.constexpr
+) -> tl.tuple:
+    columns = tl.arange(0, SIZE)[None, :]
+    at = tokens * (SIZE // 2) + tl.max_contiguous(columns % (SIZE // 2), [1, SIZE // 2])
+    sign = tl.where(columns < SIZE // 2, -1.0, 1.0)
+    return tl.load(Cos + at, live, 0.0), tl.load(Sin + at, live, 0.0) * sign
+
+
+@triton.jit
+def turned(
+    x: tl.tensor,
+    Gain: tl.tensor,
+    Cos: tl.tensor,
+    Sin: tl.tensor,
+    tokens: tl.tensor,
+    live: tl.tensor,
+    OFFSET: tl.constexpr,
+    EPSILON: tl.constexpr,
+) -> tl.tensor:
+    """Rows of queries or of keys, normalised and rotated."""
+    SIZE: tl.constexpr = x.shape[1]
+    cos, sin = _angles(Cos, Sin, tokens, live, SIZE)
+    wide = x.to(tl.float32)
+    if Gain is not None:
+        gain = tl.load(Gain + tl.arange(0, SIZE)[None, :]).to(tl.float32) + OFFSET
+        wide = normalise(wide, gain, SIZE, EPSILON)
+    return (wide * cos + _swap_halves(wide, SIZE) * sin).to(x.dtype)
+
+
+@triton.jit
 def split_heads(
     Fused: tl.tensor,
     Cos: tl.tensor,
@@ -46,9 +77,7 @@ def split_heads(
     group = tokens * tl.num_programs(1) + tl.program_id(1)
     columns = tl.arange(0, SIZE)[None, :]
     live = tokens < count
-    angles = tokens * (SIZE // 2) + tl.max_contiguous(columns % (SIZE // 2), [1, SIZE // 2])
-    cos = tl.load(Cos + angles, live)
-    sin = tl.load(Sin + angles, live) * tl.where(columns < SIZE // 2, -1.0, 1.0)
+    cos, sin = _angles(Cos, Sin, tokens, live, SIZE)
     # With one slot for both, the value's gradient waits for the key's, so values come first.
     waiting = tl.zeros((TOKENS, SIZE), tl.float32)
     for slot in tl.static_range(GROUP + 1 if KEY_SLOTS else GROUP - 1, -1, -1):
@@ -102,7 +131,7 @@ def _run(shape: tuple[int, ...], style: Any, *operands: Any, **keywords: Any) ->
     )
 
 
-def _pair(gains: Any) -> tuple[Any, ...]:
+def gain_pair(gains: Any) -> tuple[Any, ...]:
     return (*(gains or ()), None, None)[:2]
 
 
@@ -117,11 +146,11 @@ def forward(fused: Any, rotation: Any, gains: Any, style: Any) -> Any:
         if style.key_slots
         else {"outputs": (q, None, None), "K": None, "V": None}
     )
-    return _run(fused.shape, style, fused, *rotation, *_pair(gains), dFused=None, **rest)
+    return _run(fused.shape, style, fused, *rotation, *gain_pair(gains), dFused=None, **rest)
 
 
 def backward(d_heads: Any, fused: Any, rotation: Any, gains: Any, style: Any) -> Any:
-    operands = fused if gains else None, *rotation, *_pair(gains), *d_heads
+    operands = fused if gains else None, *rotation, *gain_pair(gains), *d_heads
     return _run(
         fused.shape, style, *operands, outputs=jax.ShapeDtypeStruct(fused.shape, fused.dtype)
     )

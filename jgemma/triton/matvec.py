@@ -1,7 +1,6 @@
 """A few rows times a quantised weight, which is read once and expanded only in registers.
 
-One row is multiplied on the ordinary cores. More go to the tensor cores, where a program needs 64
-outputs, so the inputs are split among programs too.
+On the tensor cores a program needs 64 outputs, so the inputs are split among programs too.
 """
 
 from typing import Any
@@ -14,8 +13,7 @@ import triton.language as tl
 
 from jgemma.triton.launch import card, launch
 
-ONE_ROW = {"OUTPUTS": 4, "INPUTS": 2048}
-MANY_ROWS = {"OUTPUTS": 64, "INPUTS": 128}
+OUTPUTS, INPUTS = 64, 128
 PROGRAMS = 3  # For each core.
 
 
@@ -50,17 +48,12 @@ def _add(
 ) -> tl.tensor:
     """`X` points at `[inputs, rows]`. `scales` is None, or has one for each block of inputs."""
     x = tl.load(X, live, 0.0)
-    OUTPUTS: tl.constexpr = weights.shape[0]
-    if X.shape[1] == 1:
-        terms = weights.to(tl.float32) * tl.reshape(x, (1, x.shape[0])).to(tl.float32)
-        sums = tl.sum(tl.reshape(terms, (OUTPUTS, total.shape[1], x.shape[0] // total.shape[1])), 2)
-        total += sums if scales is None else sums * scales
-    else:
-        if scales is not None:
-            blocks = tl.reshape(weights, (OUTPUTS, scales.shape[1], x.shape[0] // scales.shape[1]))
-            weights = tl.reshape(blocks * scales[:, :, None], weights.shape)
-        total = tl.dot(weights.to(x.dtype), x, total)
-    return total
+    if scales is not None:
+        blocks = tl.reshape(
+            weights, (scales.shape[0], scales.shape[1], x.shape[0] // scales.shape[1])
+        )
+        weights = tl.reshape(blocks * scales[:, :, None], weights.shape)
+    return tl.dot(weights.to(x.dtype), x, total)
 
 
 @triton.jit
@@ -83,8 +76,7 @@ def matvec(
     PACKED: tl.constexpr = 1 if LOOKUP is None else 2
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     rows = tl.arange(0, ROWS)[None, :]
-    # One row is summed in runs that each stay within a thread.
-    total = tl.zeros((OUTPUTS, INPUTS // (16 * PACKED) if ROWS == 1 else ROWS), tl.float32)
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(STEPS):
         first = (tl.program_id(1) * STEPS + step) * INPUTS
         columns = first // PACKED + tl.arange(0, INPUTS // PACKED)
@@ -95,16 +87,13 @@ def matvec(
         if LOOKUP is None:
             total = _add(total, codes, x, live, None)
         else:
-            RUN: tl.constexpr = 32 if ROWS == 1 else 64
-            blocks = (first + tl.arange(0, INPUTS // RUN) * RUN) // 64
+            blocks = first // 64 + tl.arange(0, INPUTS // 64)
             has_scale = (outputs < HEIGHT) & (blocks < WIDTH // 64)
             scales = tl.load(Scales + outputs * (WIDTH // 64) + blocks, has_scale, 0.0)
             even, odd = tl.inline_asm_elementwise(
                 LOOKUP, "=&r,=&r,=&r,=&r,r", [codes], (tl.bfloat16, tl.bfloat16), True, 4
             )
             total = _add(_add(total, even, x, live, scales), odd, x + 1, live, scales)
-    if ROWS == 1:
-        total = tl.sum(total, 1, keep_dims=True)
     if LOOKUP is None:
         total *= tl.load(Scales + outputs * SCALE_STRIDE, outputs < HEIGHT)
     at = Y + (tl.program_id(1) * COUNT + rows) * HEIGHT + outputs
@@ -114,10 +103,9 @@ def matvec(
 def times(x: Any, codes: Any, scales: Any, table: np.ndarray | None) -> Any:
     """`x @ weight.T` for `codes [outputs, ...]`. `table` holds the values of 4-bit codes."""
     (count, width), height = x.shape, len(codes)
-    blocks: dict[str, Any] = dict(ONE_ROW if count == 1 else MANY_ROWS)
-    blocks["INPUTS"] = min(blocks["INPUTS"], triton.next_power_of_2(width))
-    held, walked = triton.cdiv(height, blocks["OUTPUTS"]), triton.cdiv(width, blocks["INPUTS"])
-    steps = triton.cdiv(walked, 1 if count == 1 else max(PROGRAMS * card().cores // held, 1))
+    inputs = min(INPUTS, triton.next_power_of_2(width))
+    held, walked = triton.cdiv(height, OUTPUTS), triton.cdiv(width, inputs)
+    steps = triton.cdiv(walked, max(PROGRAMS * card().cores // held, 1))
     splits = triton.cdiv(walked, steps)
     parts = launch(
         matvec,
@@ -133,8 +121,9 @@ def times(x: Any, codes: Any, scales: Any, table: np.ndarray | None) -> Any:
         WIDTH=width,
         LOOKUP=None if table is None else lookup_assembly(table),
         SCALE_STRIDE=int(scales.size > 1),
-        ROWS=1 if count == 1 else max(triton.next_power_of_2(count), 16),
+        ROWS=max(triton.next_power_of_2(count), 16),
         STEPS=steps,
-        **blocks,
+        OUTPUTS=OUTPUTS,
+        INPUTS=inputs,
     )
     return parts.sum(0).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""A step of the residual stream, `x += norm(y); h = norm(x)`, in one pass over memory.
+"""A step of the residual stream, `x = (x + norm(y)) * scalar; h = norm(x)`, in one pass.
 
 A program holds one row. An operand that is None drops its part of the formula.
 """
@@ -51,6 +51,7 @@ def norm_forward(
     X: tl.tensor,
     Y: tl.tensor,
     Post: tl.tensor,
+    Scalar: tl.tensor,
     Pre: tl.tensor,
     Sum: tl.tensor,
     H: tl.tensor,
@@ -65,7 +66,10 @@ def norm_forward(
         y = _row(Y + start, SIZE, BLOCK)
         if Post is not None:
             y = normalise(y, _row(Post, SIZE, BLOCK) + OFFSET, SIZE, EPSILON)
-        x = (x + y).to(Sum.dtype.element_ty).to(tl.float32)
+        x += y
+        if Scalar is not None:
+            x *= tl.load(Scalar).to(tl.float32)
+        x = x.to(Sum.dtype.element_ty).to(tl.float32)
         _put(Sum + start, x, SIZE, BLOCK)
     if Pre is not None:
         _put(H + start, normalise(x, _row(Pre, SIZE, BLOCK) + OFFSET, SIZE, EPSILON), SIZE, BLOCK)
@@ -78,6 +82,7 @@ def norm_backward(
     Sum: tl.tensor,
     Y: tl.tensor,
     Post: tl.tensor,
+    Scalar: tl.tensor,
     Pre: tl.tensor,
     dX: tl.tensor,
     dY: tl.tensor,
@@ -93,6 +98,9 @@ def norm_backward(
     if Pre is not None:
         dh, x = _row(dH + start, SIZE, BLOCK), _row(Sum + start, SIZE, BLOCK)
         dx += normalise_backward(dh, x, _row(Pre, SIZE, BLOCK) + OFFSET, SIZE, EPSILON)
+    if Scalar is not None:
+        dx *= tl.load(Scalar).to(tl.float32)
+    if dX is not None:
         _put(dX + start, dx, SIZE, BLOCK)
     if Post is not None:
         dy = normalise_backward(dx, y, _row(Post, SIZE, BLOCK) + OFFSET, SIZE, EPSILON)
@@ -116,18 +124,38 @@ def _by_row(kernel: Any, *operands: Any, wanted: dict[str, bool], **constants: A
     )
 
 
-def forward(x: Any, y: Any, post: Any, pre: Any, offset: float, epsilon: float) -> tuple[Any, Any]:
+def forward(
+    x: Any, y: Any, post: Any, scalar: Any, pre: Any, offset: float, epsilon: float
+) -> tuple[Any, Any]:
     wanted = {"Sum": y is not None, "H": pre is not None}
-    total, h = _by_row(norm_forward, x, y, post, pre, wanted=wanted, OFFSET=offset, EPSILON=epsilon)
+    total, h = _by_row(
+        norm_forward, x, y, post, scalar, pre, wanted=wanted, OFFSET=offset, EPSILON=epsilon
+    )
     return x if total is None else total, h
 
 
 def backward(
-    d_sum: Any, d_h: Any, total: Any, y: Any, post: Any, pre: Any, offset: float, epsilon: float
+    d_sum: Any,
+    d_h: Any,
+    total: Any,
+    y: Any,
+    post: Any,
+    scalar: Any,
+    pre: Any,
+    offset: float,
+    epsilon: float,
 ) -> tuple[Any, Any]:
     """The gradients of `x` and `y`."""
-    operands = d_sum, d_h, None if pre is None else total, None if post is None else y, post, pre
-    wanted = {"dX": pre is not None, "dY": post is not None}
+    operands = (
+        d_sum,
+        d_h,
+        None if pre is None else total,
+        None if post is None else y,
+        post,
+        scalar,
+        pre,
+    )
+    wanted = {"dX": pre is not None or scalar is not None, "dY": post is not None}
     dx, dy = _by_row(norm_backward, *operands, wanted=wanted, OFFSET=offset, EPSILON=epsilon)
     dx = d_sum if dx is None else dx
     return dx, dx if dy is None else dy

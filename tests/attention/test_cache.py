@@ -6,6 +6,7 @@ import pytest
 from jgemma.attention import causal_spans
 from jgemma.attention.cache import REWIND, KVCache, PackedCache, _attend_in_place, capacity_for
 from tests import tiny
+from tests.ops.cases import as_heads
 
 LENGTH = 400
 OPTIONS = {"scale": 0.3, "softcap": 2.0}
@@ -31,7 +32,7 @@ def empty(sliding):
 
 @jax.jit
 def extend(cache, qkv, spans):
-    return cache.attend(*qkv, spans, **OPTIONS)
+    return cache.attend(as_heads(*qkv), spans, **OPTIONS)
 
 
 def test_capacity():

@@ -16,15 +16,31 @@ def draw(*shape, scale=1.0, dtype=jnp.bfloat16):
     return jnp.asarray(values.astype(jnp.bfloat16).astype(dtype))
 
 
-def add_and_norm(rows, size, branch, post, pre):
-    inputs = (
+def stream(rows, size, branch, post, scalar):
+    return norm.Stream(
         draw(rows, size),
         draw(rows, size, scale=3) if branch else None,
         draw(size, scale=0.3) if post else None,
-        draw(size, scale=0.4) if pre else None,
+        draw(1) if scalar else None,
     )
-    fused = functools.partial(norm.add_and_norm, style=STYLE)
-    return fused, functools.partial(norm.definition, STYLE), inputs
+
+
+def add_and_norm(rows, size, branch, post, pre, scalar=False):
+    *inputs, constant = stream(rows, size, branch, post, scalar)
+    return (
+        lambda x, gain: norm.add_and_norm(norm.Stream(*x, constant), gain, STYLE),
+        lambda x, gain: norm.definition(STYLE, norm.Stream(*x, constant), gain),
+        (inputs, draw(size, scale=0.4) if pre else None),
+    )
+
+
+def as_heads(q, k, v):
+    """The `Heads` that split into these."""
+    fused = jnp.concatenate(
+        [q.reshape(*k.shape[:3], -1, q.shape[3]), k[..., None, :], v[..., None, :]], axis=3
+    )
+    half = jnp.ones((*q.shape[:2], q.shape[3] // 2))
+    return heads.Heads(fused, heads.Rotation(half, 0 * half), None, heads.HeadStyle(STYLE))
 
 
 def split_heads(length, kv_heads, group, size, normed, key_slots=2, value_norm=False):

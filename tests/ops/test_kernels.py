@@ -14,6 +14,7 @@ SMALL = [
     (cases.add_and_norm, 3, 48, True, True, True),
     (cases.add_and_norm, 3, 48, True, False, True),
     (cases.add_and_norm, 3, 48, True, True, False),
+    (cases.add_and_norm, 3, 48, True, True, False, True),
     (cases.split_heads, 9, 2, 3, 64, False),
     (cases.split_heads, 3, 1, 2, 256, True),
     (cases.split_heads, 3, 2, 2, 64, True, 2, True),
@@ -27,7 +28,7 @@ SMALL = [
     (cases.log_probs, 12, 32, 401, None),
 ]
 REAL = [
-    (cases.add_and_norm, 1001, 2304, True, True, True),
+    (cases.add_and_norm, 1001, 2304, True, True, True, True),
     (cases.split_heads, 501, 4, 2, 256, True),
     (cases.split_heads, 501, 8, 4, 64, False),
     (cases.split_heads, 501, 2, 8, 512, True, 1, True),

@@ -16,8 +16,16 @@ import numpy as np
 import pytest
 
 from jgemma import backend
+from jgemma.ops.quantized import NF4_VALUES
 
-INLINE_ASSEMBLY = {"tanh.approx.f32 $0, $1;": np.tanh}
+# The interpreter has no lanes. Here each is lane 0, and a shuffle reads what the others would hold.
+INLINE_ASSEMBLY = {
+    "tanh.approx.f32 $0, $1;": np.tanh,
+    "mov.u32 $0, %laneid;": lambda: np.zeros(1, np.int32),
+    "shfl.sync.idx.b32 $0, $1, $2, 31, -1;": lambda own, lane: (
+        NF4_VALUES[lane & 15] * own / NF4_VALUES[0]
+    ),
+}
 _one_kernel_at_a_time = threading.Lock()  # The interpreter patches Triton itself while it runs.
 
 
@@ -214,7 +222,8 @@ def _interpreting(buffers):
         if "prmt" in text:
             results = [handle(x, tl.bfloat16) for x in _permute_bytes(text, values[0].data)]
             return types.SimpleNamespace(get_result=results.__getitem__)
-        result = handle(INLINE_ASSEMBLY[text](*(x.data for x in values)), values[0].dtype)
+        dtype = values[0].dtype if values else tl.int32
+        result = handle(INLINE_ASSEMBLY[text](*(x.data for x in values)), dtype)
         return types.SimpleNamespace(get_result=lambda _: result)
 
     def in_bounds(name):
