@@ -9,6 +9,17 @@ from pathlib import Path
 
 _GEMMA2 = {"model_type": "gemma2"}
 _GEMMA3 = {"model_type": "gemma3_text", "sliding_window": 1024}
+_GEMMA4 = {"model_type": "gemma4_text", "final_logit_softcapping": 30.0}
+_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+}
 _LLAMA3 = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -48,6 +59,10 @@ MODELS = {
     | _sizes(62, 5376, 21504, 32, 16, 128)
     | _LINEAR_ROPE
     | {"query_pre_attn_scalar": 168},
+    "gemma-3n-e2b": {"model_type": "gemma3n_text", "num_kv_shared_layers": 10}
+    | _sizes(30, 2048, 8192, 8, 2, 256),
+    "gemma-4-e4b": _GEMMA4 | _sizes(42, 2560, 10240, 8, 2, 256) | {"num_kv_shared_layers": 18},
+    "gemma-4-26b": _GEMMA4 | _sizes(30, 2816, 2112, 16, 8, 256) | _EXPERTS,
     "llama-3.2-1b": _LLAMA3
     | _sizes(16, 2048, 8192, 32, 8, 64)
     | _llama_rope(32.0)

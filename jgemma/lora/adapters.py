@@ -149,17 +149,14 @@ def fold(model: Module) -> Module:
 
 def for_inference(decoder: Decoder) -> Decoder:
     """The decoder with its adapters fused and cast once, and not again for each token."""
-    if not any(isinstance(x, nnx.LoRAParam) for x in jax.tree.leaves(decoder, _is_variable)):
-        return decoder
+    usual = ((x.self_attn.qkv, x.self_attn.out, x.mlp.gate_up, x.mlp.down) for x in decoder.layers)
+    if not any(linear.adapters for each in usual for linear in each):
+        return decoder  # Walking the whole tree would hold up the first token.
     decoder = copied(decoder)
     for _, linear in nnx.iter_modules(decoder):
         if isinstance(linear, Linear) and linear.adapters:
             linear.joined, linear.adapters = nnx.data(_joined(linear, decoder.dtype)), nnx.Dict()
     return decoder
-
-
-def _is_variable(node: Any) -> bool:
-    return isinstance(node, nnx.Variable)
 
 
 @functools.partial(jax.jit, static_argnums=1)
