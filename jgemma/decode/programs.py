@@ -30,11 +30,11 @@ def for_decoding(models: steps.Models) -> steps.Models:
     def ready(decoder: Decoder) -> Decoder:
         if decoder.mesh != mesh:
             decoder = layout.shard(decoder, mesh)
-        decoder = lora.freeze(decoder) if decoder.has_unfrozen else decoder
-        return lora.for_inference(decoder) if mesh is None else decoder
+        return lora.freeze(decoder) if decoder.has_unfrozen else decoder
 
-    draft = models.draft and ready(models.draft)
-    return dataclasses.replace(models, target=ready(models.target), draft=draft)
+    target, draft = ready(models.target), models.draft and ready(models.draft)
+    updates = lora.joined(target) if mesh is None else ()
+    return dataclasses.replace(models, target=target, draft=draft, updates=updates)
 
 
 class Programs:

@@ -37,6 +37,8 @@ class Models:
     """How many `jgemma.lora.bank` has put on `target`."""
     cache_type: Any = dataclasses.field(default=None, metadata={"static": True})
     """That of the target's cache, if it is not that of its weights."""
+    updates: tuple[Any, ...] = ()
+    """The target's adapters, from `jgemma.lora.joined`."""
 
     def layers(self) -> list[tuple[LayerConfig, Any]]:
         """Each layer that has a cache, with its type: the target's, then the draft's."""
@@ -47,9 +49,10 @@ class Models:
         ]
 
     def for_rows(self, adapters: Int[Array, " N"]) -> Decoder:
-        if self.adapter_sets == 1:
-            return self.target
-        return lora.select(self.target, adapters, self.adapter_sets)
+        decoder = lora.with_joined(self.target, self.updates) if any(self.updates) else self.target
+        return (
+            lora.select(decoder, adapters, self.adapter_sets) if self.adapter_sets > 1 else decoder
+        )
 
 
 class Cursors(NamedTuple):

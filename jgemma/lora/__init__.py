@@ -7,13 +7,13 @@ from jgemma.lora.adapters import (
     add,
     attach,
     fold,
-    for_inference,
     projections,
     untie,
     with_classifier,
     with_dropout,
 )
 from jgemma.lora.bank import bank, select
+from jgemma.lora.joined import joined, with_joined
 from jgemma.lora.partition import UNFROZEN, Frozen, base_weights, freeze, merge, split, unfreeze
 from jgemma.lora.rounding import rounded
 from jgemma.lora.stacked import Stacked
@@ -27,8 +27,8 @@ __all__ = [
     "bank",
     "base_weights",
     "fold",
-    "for_inference",
     "freeze",
+    "joined",
     "merge",
     "projections",
     "rounded",
@@ -38,4 +38,5 @@ __all__ = [
     "untie",
     "with_classifier",
     "with_dropout",
+    "with_joined",
 ]

@@ -1,7 +1,6 @@
 """Adding adapters to a model, and folding them into its weights."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from jgemma.errors import JGemmaError
 from jgemma.modules import Adapter, Decoder, Linear
 from jgemma.modules.classifier import Classifier
 from jgemma.modules.weight import GROUPINGS, Module, copied
-from jgemma.ops.linear import Dropout, LowRank
+from jgemma.ops.linear import Dropout
 from jgemma.ops.matmul import einsum
 from jgemma.ops.quantized import dense
 
@@ -145,22 +144,3 @@ def fold(model: Module) -> Module:
             linear.weight.set_value((weight.astype(jnp.float32) + change).astype(weight.dtype))
             linear.adapters = nnx.Dict()
     return model
-
-
-def for_inference(decoder: Decoder) -> Decoder:
-    """The decoder with its adapters fused and cast once, and not again for each token."""
-    usual = ((x.self_attn.qkv, x.self_attn.out, x.mlp.gate_up, x.mlp.down) for x in decoder.layers)
-    if not any(linear.adapters for each in usual for linear in each):
-        return decoder  # Walking the whole tree would hold up the first token.
-    decoder = copied(decoder)
-    for _, linear in nnx.iter_modules(decoder):
-        if isinstance(linear, Linear) and linear.adapters:
-            linear.joined, linear.adapters = nnx.data(_joined(linear, decoder.dtype)), nnx.Dict()
-    return decoder
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _joined(linear: Linear, dtype: Any) -> LowRank:
-    update = linear.update(linear.shape)
-    assert update is not None
-    return jax.tree.map(lambda x: x.astype(dtype), update)

@@ -53,7 +53,7 @@ class Linear(nnx.Module):
         """Set by `jgemma.lora.select`."""
         self.dropout: Dropout | None = nnx.data(None)
         self.joined: LowRank | None = nnx.data(None)
-        """What `jgemma.lora.for_inference` made of the adapters."""
+        """Set by `jgemma.lora.with_joined`, and used in place of the adapters."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,7 +89,7 @@ class Linear(nnx.Module):
 
     def update(self, shape: tuple[int, ...]) -> LowRank | None:
         """The parts' adapters, padded with zeros to one rank, for a weight of this shape."""
-        if not self.adapters:
+        if self.joined or not self.adapters:
             return self.joined and dataclasses.replace(self.joined, chosen=self.chosen)
         *groups, _, width, inputs = shape
         rank = max(adapter.rank for adapter in self.adapters.values())

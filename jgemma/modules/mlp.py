@@ -1,14 +1,12 @@
 """The MLP layer."""
 
 import functools
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jgemma import sharding
 from jgemma.config import Config, LayerConfig
 from jgemma.modules.linear import Linear
 from jgemma.modules.norm import Norm
@@ -16,6 +14,7 @@ from jgemma.modules.tiling import tiled
 from jgemma.ops.linear import Projection, project
 from jgemma.ops.mlp import gated_mlp
 from jgemma.ops.norm import Stream
+from jgemma.ops.sparse import sparse_gate
 from jgemma.ops.vector import is_one_token
 
 
@@ -30,14 +29,21 @@ class Mlp(nnx.Module):
 
     def __call__(self, stream: Stream, norm: Norm, tile: int | None = None) -> tuple[Array, Array]:
         """The stream's sum, and the output for its norm."""
-        if self.cutoff is None and is_one_token(stream.x):
-            x, hidden = self.gate_up.after(stream, norm.style, norm.gain, self.activation)
-            return x, self.down(hidden).reshape(x.shape)
+        is_split = "tensor" in self.down.weight.split
+        sparse = (
+            None if self.cutoff is None else functools.partial(sparse_gate, self.cutoff, is_split)
+        )
+        if is_one_token(stream.x):
+            x, y = self.gate_up.after(
+                stream, norm.style, norm.gain, None if sparse else self.activation
+            )
+            return x, self.down(sparse(y) if sparse else y).reshape(x.shape)
         x, h = norm.after(stream)
-        if self.cutoff is None:
-            mlp = functools.partial(_dense, self.activation)
-        else:
-            mlp = functools.partial(_sparse, self.cutoff, "tensor" in self.down.weight.split)
+        mlp = (
+            functools.partial(_sparse, sparse)
+            if sparse
+            else functools.partial(_dense, self.activation)
+        )
         projections = self.gate_up.projection(h), self.down.projection(h)
         y = tiled(mlp, h.reshape(-1, x.shape[-1]), projections, tile)
         return x, self.down.summed(y).reshape(x.shape)
@@ -47,16 +53,5 @@ def _dense(activation: str, x: Array, pair: tuple[Projection, Projection]) -> Ar
     return gated_mlp(x, pair[0], pair[1], activation)
 
 
-def _sparse(cutoff: float, is_split: bool, x: Array, pair: tuple[Projection, Projection]) -> Array:
-    def mean(values: Array) -> Array:
-        local = values.mean(-1, keepdims=True)
-        return sharding.total(local, "tensor") / sharding.size("tensor") if is_split else local
-
-    @jax.checkpoint
-    def gated(wide: Float[Array, "N 2 F"]) -> Float[Array, "N F"]:
-        gate = wide[:, 0].astype(jnp.float32)
-        centred = gate - mean(gate)
-        kept = jax.nn.relu(centred - jnp.sqrt(mean(centred**2) + 1e-30) * cutoff)
-        return (jax.nn.gelu(kept) * wide[:, 1]).astype(wide.dtype)
-
-    return project(gated(project(x, pair[0])), pair[1])[:, 0]
+def _sparse(gate: Any, x: Array, pair: tuple[Projection, Projection]) -> Array:
+    return project(gate(project(x, pair[0])), pair[1])[:, 0]

@@ -29,6 +29,18 @@ def mixed(
 ) -> Float[Array, "N D"]:
     """The weighted sum of the `chosen` experts' MLPs. A choice out of range adds nothing."""
     count, pairs = down.shape[0], chosen.size
+
+    def mlp(rows: Float[Array, "tiles M D"], owners: Array) -> Array:
+        wide = grouped(rows, gate_up, owners)
+        hidden, _ = gate(wide.reshape(-1, 2, wide.shape[-1] // 2), None, activation)
+        return grouped(hidden.reshape(*rows.shape[:2], -1), down, owners)
+
+    if 2 * pairs <= count:  # Few would share an expert, so each gets a tile and none is sorted.
+        owners = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
+        rows = jnp.broadcast_to(
+            x.repeat(chosen.shape[1], 0)[:, None], (pairs, _TILES[0], x.shape[1])
+        )
+        return _weighted(mlp(rows, owners)[:, 0], shares)
     tile = next((size for size in _TILES if size * count >= pairs), _TILES[-1])
     tiles = min(pairs, pairs // tile + count)
     experts = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
@@ -44,11 +56,12 @@ def mixed(
     sources = jnp.full(tiles * tile, pairs).at[sorted_places].set(order, mode="drop")
 
     rows = _moved(x, sources // chosen.shape[1], places)
-    wide = grouped(rows.reshape(tiles, tile, -1), gate_up, owners)
-    hidden, _ = gate(wide.reshape(tiles * tile, 2, -1), None, activation)
-    y = grouped(hidden.reshape(tiles, tile, -1), down, owners).reshape(tiles * tile, -1)
-    each = _moved(y, places.ravel(), sources[:, None]).reshape(*chosen.shape, -1)
-    return (each * shares[..., None]).sum(1).astype(x.dtype)
+    y = mlp(rows.reshape(tiles, tile, -1), owners).reshape(tiles * tile, -1)
+    return _weighted(_moved(y, places.ravel(), sources[:, None]), shares)
+
+
+def _weighted(each: Float[Array, "NK D"], shares: Float[Array, "N K"]) -> Float[Array, "N D"]:
+    return (each.reshape(*shares.shape, -1) * shares[..., None]).sum(1).astype(each.dtype)
 
 
 @jax.custom_vjp

@@ -14,6 +14,7 @@ import triton.language as tl
 from jgemma.triton.launch import card, launch
 
 OUTPUTS, INPUTS = 64, 128
+STAGES = 3
 PROGRAMS = 3  # For each core.
 
 
@@ -94,7 +95,7 @@ def matvec(
                 LOOKUP, "=&r,=&r,=&r,=&r,r", [codes], (tl.bfloat16, tl.bfloat16), True, 4
             )
             total = _add(_add(total, even, x, live, scales), odd, x + 1, live, scales)
-    if LOOKUP is None:
+    if LOOKUP is None and Scales is not None:
         total *= tl.load(Scales + outputs * SCALE_STRIDE, outputs < HEIGHT)
     at = Y + (tl.program_id(1) * COUNT + rows) * HEIGHT + outputs
     tl.store(at, total, (outputs < HEIGHT) & (rows < COUNT))
@@ -111,7 +112,8 @@ def times(x: Any, codes: Any, scales: Any, table: np.ndarray | None) -> Any:
         matvec,
         x,
         codes,
-        scales.ravel(),
+        None if scales is None else scales.ravel(),
+        stages=STAGES,
         outputs=jax.ShapeDtypeStruct(
             (splits, count, height), x.dtype if splits == 1 else "float32"
         ),
@@ -120,7 +122,7 @@ def times(x: Any, codes: Any, scales: Any, table: np.ndarray | None) -> Any:
         HEIGHT=height,
         WIDTH=width,
         LOOKUP=None if table is None else lookup_assembly(table),
-        SCALE_STRIDE=int(scales.size > 1),
+        SCALE_STRIDE=int(scales is not None and scales.size > 1),
         ROWS=max(triton.next_power_of_2(count), 16),
         STEPS=steps,
         OUTPUTS=OUTPUTS,

@@ -136,9 +136,9 @@ class TestInTheInterpreter:
         check_causal(384, 128, 50)
 
 
-def gradients(softcap):
+def gradients(softcap, scale=None):
     def loss(q, k, v, spans):
-        return attend(q, k, v, spans, softcap=softcap).astype(jnp.float32).sum()
+        return attend(q, k, v, spans, scale=scale, softcap=softcap).astype(jnp.float32).sum()
 
     return jax.grad(loss, (0, 1, 2))
 
@@ -156,7 +156,7 @@ def test_kernels_fit_each_card(compiled_for, capability, size, softcap):  # noqa
 
 
 def test_short_rows_use_the_stash_on_hopper(compiled_for):  # noqa: F811
-    kernels = compiled_for(90)(gradients(None), *shapes(2048, 256))
+    kernels = compiled_for(90)(gradients(None, scale=1), *shapes(2048, 256))
     assert "attention_dkv_from_stash" in {x.name for x in kernels}
 
 

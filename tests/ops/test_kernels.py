@@ -21,6 +21,7 @@ SMALL = [
     (cases.split_heads, 3, 2, 2, 64, True, 1, True),
     (cases.split_heads, 3, 2, 2, 64, True, 0, True),
     (cases.mixture, 37, 48, 40, 5, 2),
+    (cases.mixture, 1, 48, 40, 5, 2),
     (cases.gate, 70, 144, 0, "gelu"),
     (cases.gate, 70, 144, 4, "gelu"),
     (cases.gate, 33, 80, 24, "silu"),

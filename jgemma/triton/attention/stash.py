@@ -98,36 +98,21 @@ def attention_dkv_from_stash(
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
 ) -> None:
-    if tl.program_id(0) % 2 == 0:
-        _product(DS, Q, Plan, DK, SCALE, T, S, H, KV, D, M)
-    else:
-        _product(P, DOut, Plan, DV, 1.0, T, S, H, KV, D, M)
-
-
-@triton.jit
-def _product(
-    Stash: tl.tensor,
-    X: tl.tensor,
-    Plan: tl.tensor,
-    Out: tl.tensor,
-    SCALE: tl.constexpr,
-    T: tl.constexpr,
-    S: tl.constexpr,
-    H: tl.constexpr,
-    KV: tl.constexpr,
-    D: tl.constexpr,
-    M: tl.constexpr,
-) -> None:
-    """One block of keys of `SCALE * Stash^T X`, summed over the heads of a group."""
+    """Even programs give a block of dK, and odd ones of dV, summed over the heads of a group."""
     GROUP: tl.constexpr = H // KV
     kv_head, block, batch = tl.program_id(0) // 2, tl.program_id(1), tl.program_id(2)
-    slot = batch * S + block * BLOCK
+    slot, kind = batch * S + block * BLOCK, tl.program_id(0) % 2
     first, stop, _, _ = plan.read(Plan, slot)
     total = tl.zeros([BLOCK, D], tl.float32)
-    for step in range((stop - first) // M * GROUP):
-        query, head = stop - M - step // GROUP * M, kv_head * GROUP + step % GROUP
-        tile = load(Stash, ((batch * H + head) * (S // BLOCK) + block) * T + query, 0, M, 1, BLOCK)
-        total = tl.dot(tile.T, load(X, batch * T + query, head, M, H, D), total)
+    # One loop is empty. As the branches of an `if`, each may get shared memory of its own.
+    for KIND in tl.static_range(2):
+        for step in range((stop - first) // M * GROUP * (kind == KIND)):
+            query, head = stop - M - step // GROUP * M, kv_head * GROUP + step % GROUP
+            row = ((batch * H + head) * (S // BLOCK) + block) * T + query
+            tile = load(P if KIND else DS, row, 0, M, 1, BLOCK)
+            x = load(DOut if KIND else Q, batch * T + query, head, M, H, D)
+            total = tl.dot(tile.T, x, total)
     slots = slot + _unshuffled(tl.arange(0, BLOCK))
+    Out = DV if kind else DK
     pointers = Out + (slots[:, None] * KV + kv_head) * D + tl.arange(0, D)[None, :]
-    tl.store(pointers, (total * SCALE).to(tl.bfloat16))
+    tl.store(pointers, (total * tl.where(kind == 0, SCALE, 1.0)).to(tl.bfloat16))
