@@ -71,9 +71,9 @@ def first_step(model, chats, scratch):
 
 def epoch(model, chats, scratch, *names):
     from jgemma import data
-    from jgemma.api.loading import load_tokenizer
+    from jgemma.api.finding import Found
 
-    tokens = len(data.prepare(chats, load_tokenizer(model), max_length=2048).tokens)
+    tokens = len(data.prepare(chats, Found(model).tokenizer(), max_length=2048).tokens)
     copies, repeated = math.ceil(EPOCH_TOKENS / tokens), scratch / "chats.jsonl"
     repeated.write_text((Path(chats).read_text().strip() + "\n") * copies)
     print(f"{copies * tokens:,} tokens", flush=True)

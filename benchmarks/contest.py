@@ -55,7 +55,7 @@ def main(description, contestants, work_type, measure, columns):
     names, together = arguments.pop("names") or list(contestants), arguments.pop("together")
     work, results = work_type(**arguments), {}
     if not all(name.startswith("jgemma") for name in names):
-        checkpoint(work.model)
+        checkpoint(work.model, getattr(work, "text", None) and work.tokenizer)
     for start in range(0, len(names), together):
         results |= _heat({x: contestants[x] for x in names[start:][:together]}, measure, work)
 

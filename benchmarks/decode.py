@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks import contest
-from benchmarks.trainers import unsloth_base
+from benchmarks.trainers import transformers_model, unsloth_base
 from benchmarks.workload import checkpoint, config_json
 
 
@@ -52,7 +52,7 @@ class Jgemma:
 
         import jgemma
         from jgemma import compile_cache, lora
-        from jgemma.api.loading import load_tokenizer
+        from jgemma.api.finding import Found
         from jgemma.config import parse_config
         from jgemma.modules.random import random_decoder
 
@@ -62,7 +62,7 @@ class Jgemma:
         )
         self.weights = sum(x.nbytes for x in jax.tree.leaves(decoder))
         self.weights -= 0 if decoder.lm_head is None else decoder.head.nbytes
-        tokenizer = load_tokenizer(work.tokenizer) if work.tokenizer else None
+        tokenizer = Found(work.tokenizer).tokenizer() if work.tokenizer else None
         self.model = jgemma.Model(lora.add(decoder, rank) if rank else decoder, tokenizer)
         self.work, self.settings = work, settings
         self.start()
@@ -147,11 +147,9 @@ class Transformers(_Torch):
 
         on_gpu = torch.cuda.is_available()
         capped = config_json(work.model)["model_type"] == "gemma2"  # SDPA leaves the cap out.
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint(work.model),
-            dtype=work.dtype,
-            device_map="cuda" if on_gpu else "cpu",
-            attn_implementation="eager" if capped else "sdpa",
+        attention = "eager" if capped else "sdpa"
+        model = transformers_model(
+            work, transformers.AutoModelForCausalLM, attn_implementation=attention
         )
         self._begin(work, model, cache_implementation="static" if on_gpu else None)
 

@@ -27,6 +27,7 @@ CONTESTANTS = {
     "unsloth-no-checkpointing": functools.partial(Unsloth, checkpointing=False),
     "transformers-compiled": functools.partial(Transformers, compiled=True),
     "liger": functools.partial(Transformers, liger=True),
+    "transformers-checkpointing": functools.partial(Transformers, checkpointing=True),
     "transformers": Transformers,
 }
 # The best rates of a large matmul that were measured on an H100, in operations a second.

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from benchmarks.workload import checkpoint
+from benchmarks.workload import IMAGE_TOKENS, MODELS, checkpoint
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -25,18 +25,43 @@ class Jgemma:
 
         compile_cache.enable()
         config, shape = parse_config(work.config), (work.rows, work.length)
-        decoder = lora.add(random_decoder(config, work.dtype, quantize=quantize), work.rank)
-        self.tuner = Tuner(
-            decoder, Settings.checked(memory_limit=memory_limit or work.memory_limit)
+        decoder = random_decoder(config, work.dtype, quantize=quantize)
+        settings = Settings.checked(
+            memory_limit=memory_limit or work.memory_limit, full=not work.rank
         )
-        self.note = str(self.tuner.fit(*shape)).partition("a step, ")[2]
+        self.tuner = Tuner(
+            lora.add(decoder, work.rank) if work.rank else lora.unfreeze(decoder), settings
+        )
         tokens = np.random.default_rng(0).integers(4, config.vocab_size, shape, np.int32)
         positions = np.tile(np.arange(work.length, dtype=np.int32), (work.rows, 1))
         self.batch = Batch(tokens, positions, np.ones_like(tokens), np.roll(tokens, -1))
+        self.see = self._tower(work, config) if work.images else lambda: None
+        self.note = str(
+            self.tuner.fit(*shape, self.batch._replace(embeddings=self.see()))
+        ).partition("a step, ")[2]
         self.device = jax.local_devices()[0]
 
+    def _tower(self, work, config):
+        """Each step also turns its images into patches, which the peers are spared."""
+        from PIL import Image
+
+        from jgemma.config.vision import parse_vision
+        from jgemma.formats.safetensors import Safetensors
+        from jgemma.text import pictures
+        from jgemma.vision import images, reading
+
+        stored = Safetensors([checkpoint(work.model) / "model.safetensors"])
+        tower = reading.read_tower(parse_vision(work.config, {}), stored, work.dtype)
+        inside = np.array(work.image_places) >= 0
+        image, place = np.divmod(np.arange(work.rows * inside.sum()), IMAGE_TOKENS)
+        ids = pictures.FIRST_ID - image * pictures.STRIDE - place
+        self.batch.tokens[:, inside] = ids.reshape(work.rows, -1)
+        sources = [Image.effect_noise((896, 896), 64).convert("RGB")] * (work.rows * work.images)
+        like = np.zeros(config.hidden_size, work.dtype)
+        return lambda: images.embeddings(tower, self.batch.tokens, sources, like)
+
     def step(self):
-        return self.tuner.step(self.batch, 1e-4).loss
+        return self.tuner.step(self.batch._replace(embeddings=self.see()), 1e-4).loss
 
     def peak(self):
         return (self.device.memory_stats() or {}).get("peak_bytes_in_use")
@@ -48,10 +73,20 @@ class _Torch:
     def _begin(self, work, model):
         import torch
 
-        self.model, self.decoder = model.train(), model.base_model.model.model
+        self.model, self.decoder = model.train(), model.get_decoder()
         self.device = next(model.parameters()).device
         shape = work.rows, work.length
-        self.tokens = torch.randint(4, model.config.vocab_size, shape, device=self.device)
+        self.tokens = torch.randint(
+            4, 250_000 if work.images else model.config.vocab_size, shape, device=self.device
+        )
+        self.images = {}
+        if work.images:
+            inside = torch.tensor(work.image_places, device=self.device).expand(shape) >= 0
+            self.tokens[inside] = model.config.image_token_index
+            pixels = torch.randn(
+                work.rows * work.images, 3, 896, 896, device=self.device
+            ).bfloat16()
+            self.images = {"pixel_values": pixels, "token_type_ids": inside.long()}
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
         self.autocast = torch.autocast(
@@ -73,7 +108,9 @@ class _Torch:
         self.decoder.layers = layers
 
     def loss(self):
-        return self.model(input_ids=self.tokens, labels=self.tokens, use_cache=False).loss
+        return self.model(
+            input_ids=self.tokens, labels=self.tokens, use_cache=False, **self.images
+        ).loss
 
     def step(self):
         with self.autocast:
@@ -101,10 +138,16 @@ def unsloth_base(folder, length, **options):
 def unsloth_model(folder, length, rank, checkpointing="unsloth", nf4=False):
     """The model and its tokenizer, as Unsloth's guide sets them up."""
     saving = {"use_gradient_checkpointing": checkpointing}
-    model, tokenizer = unsloth_base(folder, length, load_in_4bit=nf4, **saving)
+    model, tokenizer = unsloth_base(
+        folder, length, load_in_4bit=nf4, full_finetuning=not rank, **saving
+    )
+    if not rank:
+        return model, tokenizer
     from unsloth import FastLanguageModel
 
     options = {"r": rank, "lora_alpha": rank, "target_modules": TARGETS}
+    if "vision" in str(folder):
+        options = {"r": rank, "lora_alpha": rank, "finetune_vision_layers": False}
     return FastLanguageModel.get_peft_model(model, **options, **saving), tokenizer
 
 
@@ -115,10 +158,23 @@ class Unsloth(_Torch):
         )
 
 
+def transformers_model(work, loader, **options):
+    """A published shape is made on the device, with no file."""
+    import torch
+    import transformers
+
+    device, dtype = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, work.dtype)
+    if work.model not in MODELS:
+        return loader.from_pretrained(work.model, dtype=dtype, device_map=device, **options)
+    with torch.device(device):
+        config = transformers.AutoConfig.for_model(**MODELS[work.model])
+        return loader.from_config(config, dtype=dtype, **options).eval()
+
+
 class Transformers(_Torch):
     """With `compiled`, torch.compile takes each layer, and the head with its loss."""
 
-    def __init__(self, work, liger=False, compiled=False):
+    def __init__(self, work, liger=False, compiled=False, checkpointing=False):
         import peft
         import torch
         import transformers
@@ -128,19 +184,27 @@ class Transformers(_Torch):
             from liger_kernel.transformers import AutoLigerKernelForCausalLM as loader
         # SDPA is the faster one, but it leaves out Gemma 2's cap.
         capped = on_gpu and work.config["model_type"] == "gemma2"
-        model = loader.from_pretrained(
-            checkpoint(work.model),
-            dtype=getattr(torch, work.dtype),
-            device_map="cuda" if on_gpu else "cpu",
-            attn_implementation="flex_attention" if capped else "sdpa",
-        )
-        self.note = model.config._attn_implementation
-        model = peft.get_peft_model(model, peft.LoraConfig(r=work.rank, target_modules=TARGETS))
+        attention = "flex_attention" if capped else "sdpa"
+        model = transformers_model(work, loader, attn_implementation=attention)
+        self.note, base = attention, model.model
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        if work.rank:
+            targets = rf"(?!.*vision).*\.({'|'.join(TARGETS)})"
+            experts = (
+                ["experts.gate_up_proj", "experts.down_proj"]
+                if "num_experts" in work.config
+                else None
+            )
+            lora = peft.LoraConfig(r=work.rank, target_modules=targets, target_parameters=experts)
+            model = peft.get_peft_model(model, lora)
         if compiled:
-            for layer in model.base_model.model.model.layers:
+            for layer in model.get_decoder().layers:
                 layer.compile(dynamic=False)
             score = torch.compile(self._score, dynamic=False)
-            self.loss = lambda: score(self.decoder(self.tokens, use_cache=False).last_hidden_state)
+            self.loss = lambda: score(
+                base(self.tokens, use_cache=False, **self.images).last_hidden_state
+            )
         self._begin(work, model)
 
     def _score(self, hidden):

@@ -69,6 +69,20 @@ MODELS = {
     | {"tie_word_embeddings": True},
     "llama-3.1-8b": _LLAMA3 | _sizes(32, 4096, 14336, 32, 8, 128) | _llama_rope(8.0),
 }
+MODELS["gemma-3-4b-vision"] = {
+    "model_type": "gemma3",
+    "text_config": MODELS["gemma-3-4b"],
+    "vision_config": {
+        "num_hidden_layers": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_attention_heads": 16,
+        "image_size": 896,
+        "patch_size": 14,
+        "vision_use_head": False,
+    },
+}
+IMAGE_TOKENS = 256
 
 
 def config_json(model):
@@ -84,6 +98,9 @@ class Work:
     rows: int = 4
     length: int = 2048
     rank: int = 16
+    """0 trains every weight."""
+    images: int = 0
+    """In each row, for gemma-3-4b-vision. The tower is frozen."""
     dtype: str = "bfloat16"
     memory_limit: str = "80GiB"
     """For jgemma."""
@@ -93,17 +110,28 @@ class Work:
         return config_json(self.model)
 
     @property
+    def image_places(self):
+        """For each token of a row, its image, or -1."""
+        places = [-1] * self.length
+        for image in range(self.images):
+            start = 8 + image * (IMAGE_TOKENS + 8)
+            places[start : start + IMAGE_TOKENS] = [image] * IMAGE_TOKENS
+        return places
+
+    @property
     def flops(self):
-        """For each token: two passes over each matrix, and 3.5 over the keys that it sees."""
+        """For each token: two passes over each matrix, or three, and 3.5 over its keys."""
         from jgemma.config import parse_config
 
         config = parse_config(self.config)
-        total = 4 * config.hidden_size * config.vocab_size
+        passes = 4 if self.rank else 6
+        total = passes * config.hidden_size * config.vocab_size
         for layer in config.layers:
             heads = 2 * (layer.heads + layer.kv_heads) * layer.head_size
             window = min(layer.window or self.length, self.length)
             keys = window - window**2 / (2 * self.length)
-            total += 4 * config.hidden_size * (heads + 3 * layer.mlp_size)
+            width = layer.mlp_size + config.active_experts * config.expert_size
+            total += passes * config.hidden_size * (heads + 3 * width)
             total += 14 * keys * layer.heads * layer.head_size
         return total
 
@@ -128,12 +156,13 @@ def _write(model, folder, source):
     import transformers
 
     config = transformers.AutoConfig.for_model(**MODELS[model])
+    sizes = config.get_text_config()
     if source:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-        config.vocab_size = max(config.vocab_size, len(tokenizer) + -len(tokenizer) % 64)
+        sizes.vocab_size = max(sizes.vocab_size, len(tokenizer) + -len(tokenizer) % 64)
     else:
         special = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
-        words = [*special.values(), *(f"w{n}" for n in range(len(special), config.vocab_size))]
+        words = [*special.values(), *(f"w{n}" for n in range(len(special), sizes.vocab_size))]
         table = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>")
         backend = tokenizers.Tokenizer(table)
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)

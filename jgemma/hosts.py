@@ -52,13 +52,17 @@ def together() -> Iterator[None]:
         raise JGemmaError(f"Host {failed.index(True)} stopped, and its log says why.")
 
 
+def everywhere(x: Any) -> Any:
+    """An array that every host holds whole."""
+    is_here = not isinstance(x, jax.Array) or x.is_fully_addressable
+    return x if is_here else multihost_utils.process_allgather(x, tiled=True)
+
+
 def whole(tree: Any) -> Any:
     """The tree with no array that lies partly on other hosts. Only the leader's has the values."""
 
     def gather(x: Any) -> Any:
-        if not isinstance(x, jax.Array) or x.is_fully_addressable:
-            return x
-        values = multihost_utils.process_allgather(x, tiled=True)
-        return values if leads() else None
+        values = everywhere(x)
+        return values if leads() or values is x else None
 
     return jax.tree.map(gather, tree)

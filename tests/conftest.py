@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import jax
 import pytest
@@ -6,6 +7,10 @@ import pytest
 # Tests neither read nor fill the user's compile cache, here or in the commands that they start.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 jax.config.update("jax_enable_compilation_cache", False)
+# Tiny models run for less time than they take to compile.
+if not shutil.which("nvidia-smi"):
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+    jax.config.update("jax_disable_most_optimizations", True)
 # On a GPU, tuning the float32 references would take most of the time.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 

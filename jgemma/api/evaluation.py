@@ -36,7 +36,7 @@ def _jit(function: Callable[..., Any], **options: Any) -> Any:
 
 _summed_loss, _class_scores = _jit(next_token_loss), _jit(classify.class_scores)
 _pair_terms = _jit(dpo.pair_terms, static_argnames=("beta", "kind"))
-reference_scores = _jit(token_scores)
+reference_scores = _jit(token_scores, static_argnames="shared")
 
 
 def evaluate(
@@ -92,7 +92,7 @@ def of_tokens(
         work = _batched(grain.MapDataset.source(rows), model.decoder)
     else:
         examples = examples_for(model, data, max_length)
-        work = with_images(_packed(examples, model.decoder), model, examples.images)
+        work = with_images(_packed(examples, model.decoder), model, examples)
 
     def examine(decoder: Decoder) -> dict[str, float]:
         sums = [result for _, result in _results(_summed_loss, decoder, work)]
@@ -117,7 +117,7 @@ def of_pairs(
     examples = tasks.pairs(
         data, tokenizer_of(model), length_limit(max_length, model.config.context_length)
     )
-    work = with_reference(_packed(examples, reference), reference)
+    work = list(map(jax.device_get, with_reference(_packed(examples, reference), reference)))
 
     def examine(decoder: Decoder) -> dict[str, float]:
         results = _results(

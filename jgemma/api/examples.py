@@ -1,14 +1,16 @@
 """A user's data, tokenised for one model and checked against it."""
 
 import datetime
-from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from jgemma.api.model import Model
 from jgemma.console import say
 from jgemma.data import Data, Examples, length_limit, prepare
 from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer
+from jgemma.vision.images import for_training
 
 
 def examples_for(
@@ -26,11 +28,20 @@ def examples_for(
     return examples
 
 
-def with_images(batches: Any, model: Model, images: Sequence[Any]) -> Any:
-    """The batches, with the embeddings of their images if the data has any."""
-    if not images:
+def with_images(batches: Any, model: Model, examples: Examples) -> Any:
+    """The batches with their images: as embeddings, or as patches for a tower that is tuned."""
+    sources, tower = examples.images, model.decoder.vision_tower
+    if not sources:
         return batches
-    return batches.map(lambda batch: batch._replace(embeddings=model.see(batch.tokens, images)))
+    if tower is None:
+        return batches.map(lambda x: x._replace(embeddings=model.see(x.tokens, sources)))
+    # No row holds more than if it were all made of the example that has them closest together.
+    opens = (examples.tokens < 0) & (np.roll(examples.tokens, 1) >= 0)
+    counts = np.add.reduceat(opens, examples.offsets[:-1], dtype=np.int64)
+    most = min(int((counts * batches[0].tokens.shape[1] // examples.lengths).max()), len(sources))
+    return batches.map(
+        lambda x: x._replace(images=for_training(tower.vision, x.tokens, sources, most))
+    )
 
 
 def tokenizer_of(model: Model) -> Tokenizer:

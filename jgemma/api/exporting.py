@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from threadpoolctl import threadpool_limits
 
-from jgemma import hosts
+from jgemma import hosts, lora
 from jgemma.api.model import Model
 from jgemma.console import say
 from jgemma.errors import JGemmaError
@@ -21,6 +21,7 @@ from jgemma.formats.current import Current
 from jgemma.formats.merging import Merged
 from jgemma.formats.source import Source, last_modified
 
+_TABLES = (names.EMBEDDING, names.HEAD)
 _GGUF_FILES = {"gguf": "model.gguf", "gguf-lora": "adapter.gguf"}
 
 
@@ -49,6 +50,8 @@ def export(
         _WRITERS[format], dtype=None if dtype is None else float_type(dtype), **options
     )
     model = hosts.whole(model)
+    if format in ("hf", "gguf") and model.decoder.table_adapters.adapters:
+        model = Model(lora.untie(model.decoder), model.tokenizer, source)
     with hosts.together():
         if hosts.leads():
             _write(write, model, out, format, overwrite)
@@ -125,7 +128,7 @@ def _write_orbax(model: Model, folder: Path, dtype: np.dtype | None) -> None:
     weights = base if dtype is None else Merged(base, {}, dtype)
     _begin(model, source, folder, weights)
     is_original = (
-        not (base.changed or source.quantize or source.extended)
+        not (base.changed or source.quantize or source.extended or source.new_ids)
         and weights.tensors == base.stored.tensors
     )
     original = _original(source, base) if is_original else None
@@ -133,14 +136,17 @@ def _write_orbax(model: Model, folder: Path, dtype: np.dtype | None) -> None:
 
 
 def _write_peft(model: Model, folder: Path, dtype: np.dtype | None) -> None:
-    adapters, original = _adapters_alone(model)
-    peft.write(folder, adapters, model.config, original, dtype or np.dtype(np.float32))
+    adapters, tensors, original = _tuned_parts(model)
+    peft.write(folder, adapters, tensors, model.config, original, dtype or np.dtype(np.float32))
 
 
 def _write_gguf_lora(model: Model, folder: Path, dtype: np.dtype | None) -> None:
     from jgemma.formats.gguf.writing import write_adapter
 
-    write_adapter(folder / _GGUF_FILES["gguf-lora"], _adapters_alone(model)[0], model.config)
+    adapters, tensors, _ = _tuned_parts(model)
+    if tensors:
+        raise JGemmaError(f'A GGUF adapter has no place for {some(tensors)}. Use format="gguf".')
+    write_adapter(folder / _GGUF_FILES["gguf-lora"], adapters, model.config)
 
 
 def _write_gguf(model: Model, folder: Path, dtype: np.dtype | None, quantize: str | None) -> None:
@@ -149,9 +155,10 @@ def _write_gguf(model: Model, folder: Path, dtype: np.dtype | None, quantize: st
     source, base = _base(model)
     if model.tokenizer is None:
         raise JGemmaError("A GGUF holds its tokenizer, and this model has none.")
-    merged = Merged(
-        base, factors.extract(model.decoder), np.dtype(np.float32) if quantize else dtype
-    )
+    adapters = factors.extract(model.decoder)
+    if any(name.startswith(names.TOWER) for name in adapters):
+        raise JGemmaError('A GGUF holds no vision tower, and this one was tuned. Use format="hf".')
+    merged = Merged(base, adapters, np.dtype(np.float32) if quantize else dtype)
     home = next(
         x.parent for x in source.companions if x.name in ("tokenizer.json", "tokenizer.model")
     )
@@ -165,18 +172,27 @@ def _write_gguf(model: Model, folder: Path, dtype: np.dtype | None, quantize: st
     )
 
 
-def _adapters_alone(
+def _tuned_parts(
     model: Model,
-) -> tuple[dict[str, factors.Factors], tuple[str | None, str | None]]:
-    """The adapters, and the name and revision of the base that they go with."""
+) -> tuple[dict[str, factors.Factors], dict[str, np.ndarray], tuple[str | None, str | None]]:
+    """The adapters, the tensors trained beside them, and the name and revision of their base."""
     if not (adapters := factors.extract(model.decoder)):
         raise JGemmaError('This model has no adapters to export. Use format="hf" or "orbax".')
     if model.source is None:
-        return adapters, (None, None)
+        return adapters, {}, (None, None)
     source, base = _base(model)
-    if base.changed:
+    trained = {
+        part.name: base.naming(part.name)
+        for variable, parts in names.weights(model.decoder)
+        for part in parts
+        if lora.UNFROZEN((), variable) or (source.new_ids and part.name in _TABLES)
+    }
+    if model.decoder.lm_head is None and names.EMBEDDING in trained:
+        trained[names.HEAD] = trained[names.EMBEDDING]
+    copies = {copy for name in trained for copy in base.naming.copies(name)}
+    if others := base.changed.keys() - copies:
         raise JGemmaError(
-            f"The base weights are no longer those of {source.name} ({some(base.changed)}), "
+            f"The base weights are no longer those of {source.name} ({some(others)}), "
             'so the adapters alone would not give this model. Use format="hf" or "orbax".'
         )
     if source.extended:
@@ -188,7 +204,7 @@ def _adapters_alone(
             f"These adapters go with {source.name} in {source.quantize}. On its 16-bit weights "
             'they give slightly different results; format="hf" gives this model exactly.'
         )
-    return adapters, _original(source, base)
+    return adapters, {name: base.read(x) for name, x in trained.items()}, _original(source, base)
 
 
 def _base(model: Model) -> tuple[Source, Current]:
@@ -199,7 +215,7 @@ def _base(model: Model) -> tuple[Source, Current]:
             "jgemma.load, or keep the source: Model(decoder, loaded.tokenizer, loaded.source)."
         )
     stored, _ = opening.reopen(source)
-    config = description.extended_config(source.folder, source.extended)
+    config = description.edited_config(source.folder, source.extended, source.rows)
     free = {"context_length": config.context_length, "tied_head": config.tied_head}
     if dataclasses.replace(model.config, **free) != config:  # type: ignore[arg-type]
         raise JGemmaError(f"The model's config is no longer that of its source, {source.name}.")

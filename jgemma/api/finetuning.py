@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from jgemma import hosts, sharding
+from jgemma import hosts, lora, sharding
 from jgemma.api.loading import check_quantize, default_mesh, weight_type
 from jgemma.api.methods import METHODS
 from jgemma.api.model import Model
@@ -27,6 +27,7 @@ from jgemma.formats import run as stored
 from jgemma.formats.opening import has_weights_of
 from jgemma.modules import Decoder, layout
 from jgemma.modules.quantize import quantized
+from jgemma.train.corda import oriented
 from jgemma.train.course import Course
 from jgemma.train.loop import train
 from jgemma.train.planner import Plan, plans
@@ -46,8 +47,10 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
     docs/finetuning.md lists the settings.
     """
     chosen = Settings.checked(**settings)
-    decoder = prepared(Model.required(model, "finetune").decoder, chosen)
-    decoder = started(decoder, chosen.init, model.source)
+    source = Model.required(model, "finetune").source
+    decoder = model.with_tower() if "vision" in (chosen.tune or ()) else model.decoder
+    decoder = prepared(decoder, chosen, has_new_tokens=bool(source and source.new_tokens))
+    decoder = started(decoder, chosen.init, source)
     if decoder.classifier and chosen.method != "classify":
         raise JGemmaError('This model is a classifier, so it goes on with method="classify".')
     folder = Path(out).expanduser().resolve()
@@ -61,7 +64,13 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
             model, decoder, data, chosen, datetime.date.fromisoformat(date)
         )
         examiner = None if held_out is None else course.examiner(held_out)
-        tuner = Tuner(course.decoder, chosen, model.decoder, loss=course.loss)
+        begun = oriented(course) if chosen.init == "corda" else course.decoder
+        tuner = Tuner(
+            lora.with_magnitudes(begun) if chosen.dora else begun,
+            chosen,
+            model.decoder,
+            loss=course.loss,
+        )
 
         def tuned() -> Model:
             return Model(tuner.decoder(), model.tokenizer, model.source)
@@ -139,8 +148,9 @@ def _manifest(
     model: Model, settings: Settings, course: Course, date: str, tuner: Tuner
 ) -> dict[str, Any]:
     schedule, classifier = course.schedule, course.decoder.classifier
-    batch_size = schedule.batch_size // (settings.samples if settings.method == "grpo" else 1)
-    base = dict.fromkeys(("name", "revision", "fingerprint", "quantize", "extended"))
+    base = dict.fromkeys(
+        ("name", "revision", "fingerprint", "quantize", "extended", "new_tokens", "rows")
+    )
     if model.source is not None and has_weights_of(model.source, model.decoder):
         base = {key: getattr(model.source, key) for key in base}
     else:
@@ -151,7 +161,7 @@ def _manifest(
     return {
         "version": stored.VERSION,
         "base": base,
-        "settings": settings.recorded() | {"batch_size": batch_size},
+        "settings": settings.recorded() | {"batch_size": schedule.batch_size},
         "schedule": dataclasses.asdict(schedule),
         "data": {"fingerprint": course.fingerprint, "date": date},
         "adapters": tuner.layout,

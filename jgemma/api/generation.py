@@ -13,9 +13,11 @@ from jgemma import hosts
 from jgemma.api.model import Model
 from jgemma.console import console
 from jgemma.decode import Completion, Engine, Models, Reply, Request, Settings
+from jgemma.decode.drafting import lenders
 from jgemma.decode.prompts import is_batch, request_for
 from jgemma.decode.request import check_number
 from jgemma.errors import JGemmaError
+from jgemma.modules import Decoder
 from jgemma.ops.quantized import FP8
 
 __all__ = [
@@ -163,10 +165,22 @@ def models_for(
         return dataclasses.replace(models, guesses=guesses)
     if not isinstance(draft, Model):
         raise JGemmaError(f'draft must be what jgemma.load returns, or "lookup"; not {draft!r}.')
+    if draft.decoder.drafter:
+        _check_drafter(model.decoder, draft.decoder)
     ours, theirs = model.tokenizer, draft.tokenizer
     if ours and theirs and ours.encode(_PANGRAM) != theirs.encode(_PANGRAM):
         raise JGemmaError("The draft has another tokenizer. Use a model of the same family.")
     return dataclasses.replace(models, draft=draft.decoder, guesses=guesses)
+
+
+def _check_drafter(target: Decoder, draft: Decoder) -> None:
+    lent = [target.config.layers[index] for index in lenders(target.config)]
+    theirs = {(index, x.kv_heads, x.head_size, x.window) for index, x in enumerate(lent)}
+    ours = {(x.borrows, x.kv_heads, x.head_size, x.window) for x in draft.config.layers}
+    if draft.config.backbone_size != target.config.hidden_size or not ours <= theirs:
+        raise JGemmaError("This drafter was made for another model. Use the one of the same size.")
+    if target.mesh or draft.mesh or target.dtype != draft.dtype:
+        raise JGemmaError("A drafter and its model must be on one device, and of one dtype.")
 
 
 def _resolve(model: Model, given: Mapping[str, Any]) -> tuple[Models, Settings]:

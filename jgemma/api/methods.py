@@ -1,6 +1,5 @@
 """The ways to tune a model, each as a `Course`."""
 
-import dataclasses
 import datetime
 import functools
 import hashlib
@@ -17,7 +16,7 @@ from jgemma.api.examples import examples_for, tokenizer_of, with_images
 from jgemma.api.generation import generate
 from jgemma.api.model import Model
 from jgemma.console import say
-from jgemma.data import Batch, Data, Example, Examples, Summary, batches, length_limit, pack, tasks
+from jgemma.data import Batch, Data, Examples, length_limit, tasks
 from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder
 from jgemma.train import classify, dpo, grpo
@@ -46,8 +45,11 @@ def _supervised(
     model: Model, decoder: Decoder, data: Data, settings: Settings, date: datetime.date
 ) -> Course:
     examples = examples_for(model, data, settings.max_length, date)
+    if decoder.vision_tower and "vision" in (settings.tune or ()) and not examples.images:
+        raise JGemmaError("tune names vision, and the data has no images.")
+    model = Model(decoder, model.tokenizer, model.source)
     examiner = functools.partial(evaluation.of_tokens, model, max_length=settings.max_length)
-    finish = functools.partial(with_images, model=model, images=examples.images)
+    finish = functools.partial(with_images, model=model, examples=examples)
     return _from_examples(decoder, next_token_loss, examples, settings, examiner, finish)
 
 
@@ -120,8 +122,8 @@ def _rewarded(
     prompts = read(data)
     count = settings.batch_size or _PROMPTS_IN_A_STEP
     steps = settings.steps or math.ceil(len(prompts) * (settings.epochs or 1) / count)
-    longest = max(len(prompt.tokens) for prompt in prompts) + new
-    schedule = Schedule.of(settings, count * group, longest + -longest % 32, steps)
+    longest = max(len(prompt.tokens) for prompt in prompts) + group * new
+    schedule = Schedule.of(settings, count, longest + -longest % 128, steps)
     shape = schedule.batch_size, schedule.length
 
     @functools.lru_cache(maxsize=2)
@@ -134,15 +136,16 @@ def _rewarded(
         # The whole distribution, since that is the one whose gradient is taken.
         whole = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
         pairs, rewards = roll_out(now(), chosen, n=group, seed=settings.seed << 32 | step, **whole)
-        joined = [np.concatenate([x.tokens, y.tokens]).astype(np.int32) for x, y in pairs]
-        rows = [
-            Example(ids, np.arange(len(ids)) >= len(x.tokens))
-            for ids, (x, _) in zip(joined, pairs, strict=True)
+        replies = [
+            [y.tokens for _, y in pairs[at : at + group]] for at in range(0, len(pairs), group)
         ]
-        values = grpo.advantages(rewards.reshape(count, group)).ravel().astype(np.float32)
-        examples = dataclasses.replace(Examples.of(rows, Summary(shape[1])), values=values)
-        made = batches(pack(examples, length=shape[1], seed=None), shape[0])[0]
-        reference = evaluation.reference_scores(decoder, made) if settings.beta else 0 * made.values
+        advantages = grpo.advantages(rewards.reshape(count, group))
+        made: Any = grpo.grouped([x.tokens for x in chosen], replies, advantages, schedule.length)
+        reference = (
+            evaluation.reference_scores(decoder, made, shared=True)
+            if settings.beta
+            else 0 * made.values
+        )
         length = np.mean([len(reply.tokens) for _, reply in pairs])
         logged = {"reward": rewards.mean(), "reward_std": rewards.std(), "reply_tokens": length}
         return made._replace(values=np.stack([made.values, reference], -1)), jax.tree.map(

@@ -18,9 +18,12 @@ from jgemma.errors import JGemmaError
 from jgemma.formats.opening import reopen
 from jgemma.formats.source import Source
 from jgemma.modules import Decoder, Recompute
+from jgemma.modules.weight import copied
 from jgemma.ops.quantized import Quantized
 from jgemma.text import Tokenizer
-from jgemma.vision import Eye
+from jgemma.vision.images import embeddings
+from jgemma.vision.reading import read_tower
+from jgemma.vision.tower import Tower
 
 
 class Model(nnx.Module):
@@ -37,6 +40,8 @@ class Model(nnx.Module):
     def required(model: object, verb: str) -> "Model":
         if not isinstance(model, Model):
             raise JGemmaError(f"{verb} takes what jgemma.load returns, not {type(model).__name__}.")
+        if model.decoder.drafter:
+            raise JGemmaError(f"A drafter cannot {verb} alone. Give it as its model's draft.")
         return model
 
     @property
@@ -62,6 +67,7 @@ class Model(nnx.Module):
         recompute: Recompute | None = None,
     ) -> Float[Array, "B T D"]:
         """The last hidden states. A run of equal `segments` is one document; 0 is padding."""
+        self.required(self, "run")
         if not isinstance(tokens, jax.core.Tracer):
             self.check_ids(tokens)
         ids, *placed = (x if x is None else jnp.asarray(x) for x in (tokens, positions, segments))
@@ -69,12 +75,28 @@ class Model(nnx.Module):
             raise JGemmaError(f"Token ids must be [batch, length], not {np.shape(tokens)}.")
         return _hidden(self.decoder, ids, *placed, recompute=recompute)
 
-    def see(self, tokens: np.ndarray, images: Sequence[Any]) -> np.ndarray:
+    def see(self, tokens: np.ndarray, images: Sequence[Any]) -> Any:
         """The embeddings of the images among `tokens`. The tower is loaded on first use."""
+        tower = self.decoder.vision_tower or _tower(*self._sight(), self.decoder.dtype)
+        if self.decoder.mesh is not None:  # Each host works them all out, on one device.
+            tower = jax.tree.map(lambda x: x.addressable_data(0), tower)
+        like = jax.ShapeDtypeStruct((self.config.hidden_size,), self.decoder.dtype)
+        seen = embeddings(tower, tokens, images, like)
+        return seen if self.decoder.mesh is None else np.asarray(seen)
+
+    def with_tower(self) -> Decoder:
+        """The decoder with the vision tower in it, where that can take adapters."""
+        decoder = copied(self.decoder)
+        if decoder.vision_tower is None:
+            source, vision = self._sight()
+            tower = read_tower(vision, reopen(source)[0], decoder.dtype, sharding.on(decoder.mesh))
+            decoder.vision_tower = nnx.data(tower)
+        return decoder
+
+    def _sight(self) -> tuple[Source, Vision]:
         if self.source is None or self.tokenizer is None or self.tokenizer.vision is None:
             raise JGemmaError("This model has no vision tower.")
-        eye = _eye(self.source, self.tokenizer.vision, self.decoder.dtype, self.config.hidden_size)
-        return eye.embeddings(tokens, images)
+        return self.source, self.tokenizer.vision
 
     def check_ids(self, tokens: ArrayLike) -> None:
         """Refuse ids that have no embedding; on a device, they would not raise."""
@@ -100,8 +122,8 @@ class Model(nnx.Module):
 
 
 @functools.lru_cache(maxsize=1)
-def _eye(source: Source, vision: Vision, dtype: Any, size: int) -> Eye:
-    return Eye(vision, reopen(source)[0], dtype, size)
+def _tower(source: Source, vision: Vision, dtype: Any) -> Tower:
+    return read_tower(vision, reopen(source)[0], dtype)
 
 
 _hidden = jax.jit(Decoder.__call__, static_argnames="recompute")

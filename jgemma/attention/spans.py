@@ -34,6 +34,15 @@ def segment_spans(segments: Int[Array, "B T"], *, window: int | None = None) -> 
     return _windowed(jnp.where(segments == 0, index + 1, start), index + 1, window)
 
 
+def prefix_spans(
+    positions: Int[Array, "B T"], segments: Int[Array, "B T"], window: int | None
+) -> Spans:
+    """What each token sees of the start of its row, as far as its document's first position."""
+    start, end = segment_spans(segments)
+    oldest = 0 * positions if window is None else jnp.maximum(positions + 1 - window, 0)
+    return Spans(oldest, jnp.where(segments == 0, 0, positions + 1 - (end - start)))
+
+
 def reach_in_runs(inside: Bool[Array, "B T"]) -> Int[Array, "B T"]:
     """How many tokens follow each one in its run of `inside`; 0 outside. Add it to a span's end."""
     start, end = segment_spans(inside[:, ::-1].astype(jnp.int32))

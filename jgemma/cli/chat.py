@@ -24,6 +24,7 @@ def command(
     max_length: options.Context = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    offload: options.Offload = False,
     mesh: options.Mesh = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,

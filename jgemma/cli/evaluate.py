@@ -16,6 +16,7 @@ def command(
     json: options.Json = False,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    offload: options.Offload = False,
     mesh: options.Mesh = None,
     hosts: options.Hosts = None,
     adapter: options.AdapterName = None,

@@ -19,13 +19,16 @@ def command(
     rank: Annotated[int | None, Option(help="LoRA rank. Default 16.")] = None,
     alpha: Annotated[float | None, Option(help="LoRA alpha. The default is the rank.")] = None,
     targets: Annotated[str | None, Option(help="Such as q_proj,v_proj. Default all.")] = None,
+    tune: Annotated[str | None, Option(help="Any of vision,language,attention,mlp.")] = None,
     layers: Annotated[str | None, Option(help="Adapt only these, such as 0,1,5.")] = None,
     last_layers: Annotated[int | None, Option(help="Adapt only this many, at the end.")] = None,
     rslora: Annotated[bool, Option("--rslora", help="Scale by the rank's square root.")] = False,
-    init: Annotated[str | None, Option(help="uniform (default), gaussian, pissa, loftq.")] = None,
+    dora: Annotated[bool, Option("--dora", help="Also learn each row's length.")] = False,
+    init: Annotated[str | None, Option(help="uniform, gaussian, pissa, corda or loftq.")] = None,
     dropout: Annotated[float | None, Option(help="Of the adapters' inputs. Default 0.")] = None,
     modules: Annotated[str | None, Option(help="Also train these, such as lm_head,norm.")] = None,
     modules_learning_rate: Annotated[float | None, Option(help="Default a tenth.")] = None,
+    new_token: options.NewToken = None,
     full: Annotated[bool, Option("--full", help="Train every weight, not adapters.")] = False,
     qat: Annotated[str | None, Option(help="Train for int8, int4 or fp8 weights.")] = None,
     epochs: Annotated[float | None, Option(help="Passes over the data. Default 1.")] = None,
@@ -61,6 +64,7 @@ def command(
     json: options.Json = False,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    offload: options.Offload = False,
     mesh: options.Mesh = None,
     hosts: options.Hosts = None,
     adapter: options.AdapterName = None,
@@ -79,19 +83,24 @@ def command(
     # Whatever can be refused without the weights is refused before they are downloaded.
     Settings.checked(**settings)
     if dry_run:
+        from jgemma.api.finding import Found
         from jgemma.api.finetuning import plan
-        from jgemma.api.loading import load_config, stored_quantization
 
-        config = load_config(model, max_length=max_length, revision=revision, token=token)
-        quantize = quantize or stored_quantization(model, revision=revision, token=token)
-        chosen = plan(config, dtype=dtype, quantize=quantize, mesh=mesh, **settings)
+        found = Found(model, max_length=max_length, revision=revision, token=token)
+        quantize = quantize or found.quantization
+        chosen = plan(found.config, dtype=dtype, quantize=quantize, mesh=mesh, **settings)
         return options.print_json(dataclasses.asdict(chosen)) if json else print(chosen)
     if data is None or out is None:
         raise jgemma.JGemmaError("finetune needs DATA and --out RUN, unless it is a --dry-run.")
     check_folder(out)
     if method in (None, "sft"):
         check(data)
-    jgemma.finetune(options.load(arguments, max_length=max_length), data, out=out, **settings)
+    jgemma.finetune(
+        options.load(arguments, max_length=max_length, new_tokens=new_token),
+        data,
+        out=out,
+        **settings,
+    )
     if json:
         options.print_json({"out": str(out), **read_metrics(out)[-1]})
     else:

@@ -32,6 +32,7 @@ def command(
     max_length: options.Context = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    offload: options.Offload = False,
     mesh: options.Mesh = None,
     hosts: options.Hosts = None,
     adapter: options.AdapterName = None,

@@ -20,6 +20,8 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Dtype = Annotated[str | None, Option(help="bfloat16 or float32. The default suits the device.")]
 Quantize = Annotated[str | None, Option(help="Hold the projections in nf4, int8 or fp8.")]
+Offload = Annotated[bool, Option("--offload", help="Keep per-layer embeddings on the host.")]
+NewToken = Annotated[list[str] | None, Option(help="Text to make one token. May be repeated.")]
 Mesh = Annotated[str | None, Option(help="Such as fsdp=4,tensor=2. Default all devices.")]
 Hosts = Annotated[str | None, Option(help="On a pod, auto; or ADDRESS:PORT,COUNT,INDEX.")]
 AdapterName = Annotated[str | None, Option(help="A PEFT adapter or run folder to apply.")]
@@ -44,7 +46,7 @@ KvCache = Annotated[str | None, Option(help="fp8 rounds the cached keys and valu
 Thinking = Annotated[bool | None, Option(help="Whether Gemma 4 thinks before it answers.")]
 System = Annotated[str | None, Option(help="A system message.")]
 
-_LOADING = ("dtype", "quantize", "mesh", "adapter", "revision", "token")
+_LOADING = ("dtype", "quantize", "offload", "mesh", "adapter", "revision", "token")
 _SAMPLING = (
     "max_new_tokens",
     "temperature",

@@ -14,6 +14,7 @@ def command(
     data: options.DataPath,
     rows: Annotated[int | None, Option(help="How many. Default 3, or all with --json.")] = None,
     max_length: options.RowLength = None,
+    new_token: options.NewToken = None,
     json: options.Json = False,
     revision: options.Revision = None,
     token: options.Token = None,
@@ -22,12 +23,12 @@ def command(
     from rich.console import Console
     from rich.text import Text
 
-    from jgemma.api.loading import load_config, load_tokenizer
+    from jgemma.api.finding import Found
     from jgemma.console import say
     from jgemma.data import Summary, length_limit, preview
 
-    config = load_config(model, revision=revision, token=token)
-    tokenizer = load_tokenizer(model, revision=revision, token=token)
+    found = Found(model, new_tokens=new_token, revision=revision, token=token)
+    config, tokenizer = found.config, found.tokenizer()
     summary = Summary(length_limit(max_length, config.context_length))
     rows = _ROWS_TO_READ if rows is None and not json else rows
     shown = preview(data, tokenizer, max_length=summary.max_length, rows=rows, summary=summary)

@@ -29,6 +29,7 @@ def command(
     kv_cache: options.KvCache = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    offload: options.Offload = False,
     mesh: options.Mesh = None,
     adapter: options.AdapterName = None,
     revision: options.Revision = None,
@@ -43,7 +44,7 @@ def command(
     access = Access(host, api_key)
     adapters = _named(lora or [], name or model)
     with _bound(host, port) as listener:  # Before the long work, in case the port is taken.
-        from jgemma.api.loading import with_adapter
+        from jgemma.api.adapting import with_adapter
         from jgemma.console import say
         from jgemma.serve.app import make_app
         from jgemma.serve.service import Service

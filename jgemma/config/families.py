@@ -218,6 +218,24 @@ def _since_3n(fields: Fields, config: Config, layers: list[LayerConfig]) -> Conf
     )
 
 
+def _gemma4_assistant(values: Mapping[str, Any]) -> Config:
+    fields = Fields(values, {"num_centroids": 2048, "centroid_intermediate_top_k": 32})
+    inner = Fields(values.get("text_config") or {}, place="text_config ").values
+    own = {"model_type": values["model_type"], "num_kv_shared_layers": 0}
+    config = _gemma4_text(inner | own | {"hidden_size_per_layer_input": 0})
+    clusters = fields.count("num_centroids") if fields.get("use_ordered_embeddings") else 0
+    if clusters and config.vocab_size % clusters:
+        raise fields.refuse("num_centroids", "it must divide the vocabulary")
+    return dataclasses.replace(
+        config,
+        layers=tuple(dataclasses.replace(x, borrows=int(not x.window)) for x in config.layers),
+        logit_softcap=None,
+        backbone_size=fields.count("backbone_hidden_size"),
+        clusters=clusters,
+        active_clusters=clusters and min(fields.count("centroid_intermediate_top_k"), clusters),
+    )
+
+
 def _multimodal(text: Callable[[Mapping[str, Any]], Config], values: Mapping[str, Any]) -> Config:
     """The text model of a checkpoint that has towers too."""
     inner = Fields(values.get("text_config") or {}, place="text_config ").values
@@ -245,5 +263,7 @@ _FAMILIES: dict[str, Callable[[Mapping[str, Any]], Config]] = {
     "gemma4": functools.partial(_multimodal, _gemma4_text),
     "gemma4_unified_text": _gemma4_unified_text,
     "gemma4_unified": functools.partial(_multimodal, _gemma4_unified_text),
+    "gemma4_assistant": _gemma4_assistant,
+    "gemma4_unified_assistant": _gemma4_assistant,
     "llama": _llama,
 }

@@ -19,7 +19,10 @@ class LayerConfig:
     window: int | None = None
     """How many keys a query sees, counting itself; None for all before it."""
     borrows: int | None = None
-    """The layer whose keys and values this one reads. Such layers come after all the others."""
+    """The layer whose keys and values this one reads. Such layers come after all the others.
+
+    In a drafter, 0 is the other model's last sliding layer and 1 its last global one.
+    """
     lends: bool = False
     two_way_images: bool = False
     """The tokens of an image see all of that image."""
@@ -64,6 +67,10 @@ class Config:
     experts: int = 0
     active_experts: int = 0
     expert_size: int = 0
+    backbone_size: int = 0
+    """For a drafter, the hidden size of the model whose cache it reads."""
+    clusters: int = 0
+    active_clusters: int = 0
 
     @property
     def cached_layers(self) -> tuple[LayerConfig, ...]:

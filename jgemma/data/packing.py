@@ -23,6 +23,7 @@ class Batch(NamedTuple):
     segments: np.ndarray  # 1, 2, ... for the documents of a row, and 0 for padding.
     labels: np.ndarray  # The next token, if it is scored and in the same document, or -1.
     embeddings: Any = None  # `[batch, length, hidden]`, for data with images.
+    images: Any = None  # In their place, if the tower is trained too.
     values: Any = None  # A number for each token, if the method needs one.
     seeds: Any = None  # One for each row, if there is dropout.
 

@@ -4,11 +4,14 @@ A draw depends only on the seed and the position. So a guess is kept exactly whe
 have made it anyway, and a reply is the same whatever is guessed.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jgemma.attention.cache import KVCache
+from jgemma.config import Config
 from jgemma.decode.sampling import Sampling, choose
 from jgemma.modules import Decoder
 
@@ -50,6 +53,43 @@ def by_model(
 
     (_, caches), guesses = lax.scan(step, (token, caches), positions.T)
     return guesses[:-1].T, caches
+
+
+def by_drafter(
+    draft: Decoder,
+    target: Decoder,
+    caches: tuple[KVCache, ...],
+    last: tuple[Int[Array, " B"], Float[Array, "B D"]],
+    positions: Int[Array, "B T"],
+    sampling: Sampling,
+    history: Int[Array, "B L"],
+) -> Int[Array, "B T-1"]:
+    """From the target's caches, and its `last` token with the hidden state that chose it."""
+    sampling = sampling._replace(logprobs=jnp.zeros_like(sampling.logprobs))
+    lent = [caches[index] for index in lenders(target.config)]
+
+    def step(last: tuple[Array, Array], at: Array) -> tuple[tuple[Array, Array], Array]:
+        logits, hidden = drafted(draft, embed(target, last[0]), last[1], positions[:, 0], lent)
+        guess = choose(logits, sampling, history, at).token
+        return (guess, hidden), guess
+
+    return lax.scan(step, last, positions.T[:-1])[1].T
+
+
+def drafted(
+    draft: Decoder, embedded: Array, hidden: Array, position: Array, caches: Sequence[KVCache]
+) -> tuple[Float[Array, "B V"], Float[Array, "B D"]]:
+    """A drafter's logits, and its guess at the target's next hidden state."""
+    assert draft.drafter is not None
+    x, at = draft.drafter.into(jnp.concatenate([embedded, hidden], -1)), position[:, None]
+    own = draft.extend(x, at, at, at + 1, caches)[0][:, 0]
+    return draft.logits(own), draft.drafter.back(own)[:, 0]
+
+
+def lenders(config: Config) -> list[int]:
+    """The last sliding layer with a cache, and the last global one."""
+    last = {not layer.window: index for index, layer in enumerate(config.cached_layers)}
+    return [index for _, index in sorted(last.items())]
 
 
 def embed(decoder: Decoder, tokens: Array) -> Array:

@@ -49,7 +49,7 @@ def request_for(
         if images and tokenizer.vision:
             tokens, _ = pictures.expanded(np.array(prompt, np.int32), images, tokenizer.vision)
             Request(tokens).check_fits(config.context_length)
-            return Request(tokens, settings, see(tokens, images))
+            return Request(tokens, settings, np.asarray(see(tokens, images)))
     elif tools:
         raise JGemmaError("Tools cannot be added to token ids or embeddings. Pass messages.")
     if not (_is_list(prompt) or hasattr(prompt, "ndim")):

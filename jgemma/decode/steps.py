@@ -40,6 +40,10 @@ class Models:
     updates: tuple[Any, ...] = ()
     """The target's adapters, from `jgemma.lora.joined`."""
 
+    @property
+    def has_drafter(self) -> bool:
+        return bool(self.draft and self.draft.drafter)
+
     def layers(self) -> list[tuple[LayerConfig, Any]]:
         """Each layer that has a cache, with its type: the target's, then the draft's."""
         typed = [(self.target, self.cache_type or self.target.dtype)]
@@ -75,6 +79,8 @@ class State(NamedTuple):
     inputs: Float[Array, "slots D"]
     """The embedding of each cursor's token."""
     cursors: Cursors
+    hidden: Any = None
+    """For a drafter, the hidden state that chose each cursor's token."""
 
 
 class Chunk(NamedTuple):
@@ -95,7 +101,10 @@ def empty(models: Models, cursors: Cursors, length: int) -> State:
     caches = [KVCache.empty(layer, slots, length, dtype) for layer, dtype in models.layers()]
     history = jnp.zeros((slots, length), jnp.int32)
     inputs = jnp.zeros((slots, decoder.config.hidden_size), decoder.dtype)
-    return _pinned(models, State(tuple(caches), history, inputs, cursors))
+    return _pinned(
+        models,
+        State(tuple(caches), history, inputs, cursors, inputs if models.has_drafter else None),
+    )
 
 
 def _pinned(models: Models, state: State) -> State:
@@ -117,7 +126,7 @@ def prefill(
         (chunk.tokens[:, None], chunk.positions[:, None], chunk.lengths),
     )
     _, filled = decoder.extend(x[:, None], *rest, views[:depth], outputs=False)
-    if models.draft:
+    if models.draft and not models.has_drafter:
         x = drafting.embed(models.draft, chunk.tokens)
         filled += models.draft.extend(x[:, None], *rest, views[depth:], outputs=False)[1]
     history = _record(state.history, chunk.slots, chunk.positions, chunk.tokens)
@@ -192,7 +201,18 @@ def _pass(models: Models, state: State, allowed: Array) -> tuple[State, Choice, 
     x, draft_caches = state.inputs[:, None], state.caches[depth:]
     stands, tokens = positions >= 0, cursors.token[:, None]
     if models.guesses:
-        if models.draft:
+        if models.draft and models.has_drafter:
+            last = cursors.token, state.hidden
+            guesses = drafting.by_drafter(
+                models.draft,
+                models.target,
+                state.caches,
+                last,
+                positions,
+                cursors.sampling,
+                history,
+            )
+        elif models.draft:
             guesses, draft_caches = drafting.by_model(
                 models.draft, draft_caches, cursors.token, positions, cursors.sampling, history
             )
@@ -220,7 +240,12 @@ def _pass(models: Models, state: State, allowed: Array) -> tuple[State, Choice, 
     token = jnp.where(count > 0, choices.token[slots, count - 1], cursors.token)
     remaining = jnp.where((stops & stands).any(-1), 0, cursors.remaining - count)
     cursors = cursors._replace(token=token, position=cursors.position + count, remaining=remaining)
-    return State(caches + draft_caches, history, decoder.embed(token), cursors), choices, stands
+    kept = hidden[slots, count - 1] if models.has_drafter else None
+    return (
+        State(caches + draft_caches, history, decoder.embed(token), cursors, kept),
+        choices,
+        stands,
+    )
 
 
 def _record(history: Array, slots: Array, positions: Array, tokens: Array) -> Array:

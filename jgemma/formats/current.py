@@ -39,6 +39,8 @@ class Current:
                     if not self._is_as_stored(name, part, values):
                         self.changed[name] = array, part
                         self.tensors[name] = Tensor(part.shape, array.dtype)
+                    else:
+                        self.tensors[name] = stored.tensors[self.origin(name)]
 
     @property
     def dtype(self) -> np.dtype | None:
@@ -68,8 +70,8 @@ class Current:
                 f"The model's {name} has shape {part.shape}, and its source has no such tensor. "
                 "A model that was reshaped after loading cannot be exported."
             )
-        return name in self.stored.tensors and all(
-            same(piece, self.stored.read(name, rows).astype(piece.dtype, copy=False))
+        return all(
+            same(piece, self.stored.read(self.origin(name), rows).astype(piece.dtype, copy=False))
             for rows, piece in part.pieces(values)
         )
 

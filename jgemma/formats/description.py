@@ -1,6 +1,5 @@
 """The small files beside a model's weights."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jgemma import text
 from jgemma.config import Config, parse_config
 from jgemma.config.extension import extended
 from jgemma.config.vision import Vision, parse_vision
@@ -16,7 +14,7 @@ from jgemma.errors import JGemmaError
 from jgemma.formats.checkpoint import SCORE, Checkpoint
 from jgemma.formats.location import CONFIG, Location
 from jgemma.formats.source import Source
-from jgemma.text.files import read_json
+from jgemma.text.files import read_json, write_json
 
 GENERATION = "generation_config.json"
 
@@ -50,8 +48,19 @@ def read_config(location: Location) -> Config:
         raise JGemmaError(f"Cannot load {location.name}. {error}") from None
 
 
-def extended_config(folder: Path, length: int | None) -> Config:
-    return parse_config(extended(read_json(folder / CONFIG), length))
+def edited_config(folder: Path, length: int | None, rows: int | None) -> Config:
+    return parse_config(_edited(folder, length, rows))
+
+
+def _edited(folder: Path, length: int | None, rows: int | None) -> dict[str, Any]:
+    """config.json, with RoPE stretched to `length` and tables grown to `rows`."""
+    values = extended(read_json(folder / CONFIG), length)
+    if rows:
+        before, section = parse_config(values), values.get("text_config") or values
+        section["vocab_size"] = rows
+        if before.per_layer_vocab_size == before.vocab_size:
+            section["vocab_size_per_layer_input"] = rows
+    return values
 
 
 def read_vision(location: Location) -> Vision | None:
@@ -104,7 +113,7 @@ def _is_4_bit(values: Mapping[str, Any]) -> bool:
 
 def write_config(folder: Path, source: Source, dtype: np.dtype | None, tied: bool) -> None:
     """The source's config.json, brought into line with the weights that are exported."""
-    values = extended(read_json(source.folder / CONFIG), source.extended)
+    values = _edited(source.folder, source.extended, source.rows)
     untie = not tied and parse_config(values).tied_head
     values.pop("auto_map", None)  # It names code, which is not copied.
     for section in (values, values.get("text_config"), values.get("vision_config")):
@@ -119,19 +128,10 @@ def write_config(folder: Path, source: Source, dtype: np.dtype | None, tied: boo
     write_json(folder / CONFIG, values)
 
 
-def companions(base: Location, adapter: Location | None) -> tuple[Path, ...]:
-    """The files that travel with the weights. An adapter's own come before its base's."""
-    found = {path.name: path for path in base.fetch(_OTHERS)}
-    if adapter is not None:
-        found |= {path.name: path for path in adapter.fetch(_OTHERS)}
-    return (*tokenizer_home(base, adapter).fetch(text.FILES), *found.values())
-
-
-def tokenizer_home(base: Location, adapter: Location | None) -> Location:
-    """An adapter saved with a tokenizer was trained with that one, and with its template."""
-    if adapter is not None and adapter.files & {"tokenizer.json", "tokenizer.model"}:
-        return adapter
-    return base
+def others(base: Location, adapter: Location | None) -> list[Path]:
+    """What travels with the weights beside the tokenizer. An adapter's own replace its base's."""
+    paths = [*base.fetch(_OTHERS), *(adapter.fetch(_OTHERS) if adapter else ())]
+    return list({path.name: path for path in paths}.values())
 
 
 def read_generation(folder: Path, files: tuple[Path, ...]) -> dict[str, Any]:
@@ -142,7 +142,3 @@ def read_generation(folder: Path, files: tuple[Path, ...]) -> dict[str, Any]:
         if values.get("eos_token_id") is None and fallback.get("eos_token_id") is not None:
             values["eos_token_id"] = fallback["eos_token_id"]
     return values
-
-
-def write_json(path: Path, values: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n")

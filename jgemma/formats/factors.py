@@ -17,10 +17,15 @@ class Factors(NamedTuple):
     a: np.ndarray
     b: np.ndarray
     alpha: float
+    magnitude: np.ndarray | None = None
 
     @property
     def rank(self) -> int:
         return len(self.a)
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {k: x for k, x in self._asdict().items() if isinstance(x, np.ndarray)}
 
 
 def extract(decoder: Decoder) -> dict[str, Factors]:
@@ -29,19 +34,19 @@ def extract(decoder: Decoder) -> dict[str, Factors]:
     for name, linear, part in lora.projections(decoder):
         if part in linear.adapters:
             adapter = linear.adapters[part]
-            a, b = (np.asarray(x.get_value(), np.float32) for x in (adapter.a, adapter.b))
-            if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            arrays = {key: np.asarray(x, np.float32) for key, x in adapter.arrays.items()}
+            if not all(np.isfinite(x).all() for x in arrays.values()):
                 raise JGemmaError(
                     f"The adapter for {name} is not finite, so its training diverged. Use an "
                     "earlier checkpoint, or train with a lower learning rate."
                 )
-            found[name] = Factors(a, b, adapter.alpha)
+            found[name] = Factors(alpha=adapter.alpha, **arrays)
     return found
 
 
 def attach(decoder: Decoder, found: Mapping[str, Factors]) -> Decoder:
     adapters = {}
     for name, factors in found.items():
-        a, b = (jax.device_put(x.astype(np.float32)) for x in (factors.a, factors.b))
-        adapters[name] = Adapter(a, b, float(factors.alpha))
+        arrays = jax.device_put({key: x.astype(np.float32) for key, x in factors.arrays.items()})
+        adapters[name] = Adapter(alpha=float(factors.alpha), **arrays)
     return lora.attach(decoder, adapters) if adapters else decoder

@@ -5,9 +5,8 @@ from pathlib import Path, PureWindowsPath
 from jgemma.errors import JGemmaError
 from jgemma.formats import safetensors
 from jgemma.formats.checkpoint import Checkpoint, shards
-from jgemma.formats.description import write_json
 from jgemma.formats.location import Location
-from jgemma.text.files import read_json
+from jgemma.text.files import read_json, write_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

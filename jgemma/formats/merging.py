@@ -7,6 +7,7 @@ import numpy as np
 
 from jgemma.console import say
 from jgemma.errors import JGemmaError
+from jgemma.formats import names
 from jgemma.formats.checkpoint import FLOATS, Tensor, chunks
 from jgemma.formats.current import Current
 from jgemma.formats.factors import Factors
@@ -21,9 +22,11 @@ class Merged:
     def __init__(self, base: Current, adapters: Mapping[str, Factors], dtype: np.dtype | None):
         self._base = base
         self._updates = {
-            base.naming(f"{name}.weight"): (a, b * np.float32(alpha / len(a)))
-            for name, (a, b, alpha) in adapters.items()
-            if b.any()
+            base.naming(names.adapted(name)): x._replace(a=x.b.T, b=x.a.T)
+            if name == "embed_tokens"
+            else x
+            for name, x in adapters.items()
+            if x.b.any() or x.magnitude is not None
         }
         self.dtype = dtype
         """The type to load it in, if the source's would not do."""
@@ -49,14 +52,24 @@ class Merged:
             raise JGemmaError(f"{name} overflows float16. Export in bfloat16 or float32.")
         return rounded
 
-    def _retype(self, names: list[str], dtype: np.dtype) -> None:
-        self.tensors |= {name: Tensor(self.tensors[name].shape, dtype) for name in names}
+    def _retype(self, chosen: list[str], dtype: np.dtype) -> None:
+        self.tensors |= {name: Tensor(self.tensors[name].shape, dtype) for name in chosen}
 
     def _exact(self, name: str, rows: slice) -> np.ndarray:
         values = self._base.read(name, rows).astype(np.float32)
-        if name in self._updates:
-            a, b = self._updates[name]
-            values += b[rows] @ a
+        if name not in self._updates:
+            return values
+        a, b, alpha, magnitude = self._updates[name]
+        scale = np.float32(alpha / len(a))
+        if values.ndim == 3:  # Experts.
+            count = self.tensors[name].shape[0]
+            a, b = (
+                a.reshape(count, -1, a.shape[1])[rows],
+                b.reshape(len(b), -1, count).transpose(2, 0, 1),
+            )
+        values += b[rows] * scale @ a
+        if magnitude is not None:
+            values *= (magnitude[rows] / np.linalg.norm(values, axis=1).clip(1e-30))[:, None]
         return values
 
     def _rounding_loss(self, trained: list[str]) -> float:
@@ -68,7 +81,7 @@ class Merged:
                 count = height = rows.stop - rows.start
                 # An adapter's update is dense, so some rows will do. Any other may be sparse.
                 if name not in self._base.changed:
-                    count = min(height, math.ceil(_SAMPLED_VALUES / shape[1]))
+                    count = min(height, math.ceil(_SAMPLED_VALUES / math.prod(shape[1:])))
                 sample = slice(rows.start, rows.start + count)
                 exact = self._exact(name, sample)
                 before = self._base.as_loaded(name, sample)

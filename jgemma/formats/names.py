@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,9 @@ _TOWERS = (
     "embed_audio.",
     "vision_embedder.",
 )
+TOWER = "vision_tower."
+_IN_TOWER = re.compile(rf"(?:model\.)?{TOWER}(?:vision_model\.)?(.*?)(?:\.linear)?(\.weight)?")
+_BESIDE_DRAFTER = ("pre_projection.", "post_projection.", "masked_embedding.")
 _KEYS = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(?:proj|norm)\b")
 _RENAMED = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 _RENAMED_WITH_POST_NORMS = _RENAMED | {
@@ -99,7 +102,7 @@ def listed(decoder: Decoder) -> list[str]:
 
 def _fused(linear: Linear, parent: str, kind: str) -> Iterator[Part]:
     *groups, _, width, _ = linear.shape
-    for part, _ in linear.parts:
+    for part in linear.part_names:
         shape = linear.part_shape(part)[: 1 if kind == "bias" else 2]
         offset = linear.slots(part).start * width
         yield Part(f"{parent}.{part}.{kind}".lstrip("."), shape, math.prod(groups), offset)
@@ -114,6 +117,7 @@ class Naming:
     embedding: str
     tied_copy: bool
     """The tied table is stored twice."""
+    tower: Mapping[str, str]
 
     @classmethod
     def of(cls, stored: Collection[str], tied: bool) -> "Naming":
@@ -121,23 +125,36 @@ class Naming:
             PREFIXES, key=lambda each: sum(name.startswith(f"{each}layers.") for name in stored)
         )
         head, embedding = PREFIXES[prefix] + HEAD, prefix + EMBEDDING
+        tower = {ours: name for name in stored if (ours := in_tower(name))}
         # A tied table is usually stored once, under either name.
         if tied and head in stored and embedding not in stored:
-            return cls(prefix, head, head, tied_copy=False)
-        return cls(prefix, head, embedding, tied_copy=tied and head in stored)
+            return cls(prefix, head, head, False, tower)
+        return cls(prefix, head, embedding, tied and head in stored, tower)
 
     def __call__(self, name: str) -> str:
+        if name.startswith((TOWER, *_BESIDE_DRAFTER)):
+            return self.tower.get(name, name)
         return {HEAD: self.head, EMBEDDING: self.embedding}.get(name, self.prefix + name)
 
     def copies(self, name: str) -> tuple[str, ...]:
         return (self(name), self.head) if name == EMBEDDING and self.tied_copy else (self(name),)
 
 
+def in_tower(name: str) -> str | None:
+    """Our one spelling of the name of a vision tower's module or tensor."""
+    return f"{TOWER}{found[1]}{found[2] or ''}" if (found := _IN_TOWER.fullmatch(name)) else None
+
+
+def adapted(projection: str) -> str:
+    """The tensor that an adapter changes."""
+    return projection if ".experts." in projection else f"{projection}.weight"
+
+
 def is_unused(name: str, config: Config) -> bool:
     """Whether a tensor is one that the text model rightly does without."""
-    in_tower = config.family in MULTIMODAL and name.removeprefix("model.").startswith(_TOWERS)
+    of_tower = config.family in MULTIMODAL and name.removeprefix("model.").startswith(_TOWERS)
     # Checkpoints keep the keys' and values' weights of layers that borrow theirs.
     borrowed = (keys := _KEYS.search(name)) and len(config.cached_layers) <= int(keys[1]) < len(
         config.layers
     )
-    return in_tower or bool(borrowed) or name == SCORE or name.endswith("rotary_emb.inv_freq")
+    return of_tower or bool(borrowed) or name == SCORE or name.endswith("rotary_emb.inv_freq")

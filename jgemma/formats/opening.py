@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 
 from jgemma import hosts, lora
 from jgemma.config import Config
@@ -16,6 +15,7 @@ from jgemma.formats import bitsandbytes, hf, names, orbax
 from jgemma.formats.checkpoint import StoredCheckpoint
 from jgemma.formats.current import Current
 from jgemma.formats.description import read_config
+from jgemma.formats.growing import Grown
 from jgemma.formats.location import GGUF_POINTER, Location, locate
 from jgemma.formats.source import Source, fingerprint
 from jgemma.modules import Decoder
@@ -43,11 +43,17 @@ def reopen(source: Source) -> tuple[StoredCheckpoint, Config]:
         raise changed(source, str(error)) from None
     if fingerprint(checkpoint, config) != source.fingerprint:
         raise changed(source, "Its config or its weights are different.")
-    return checkpoint, config
+    return grown(checkpoint, config, source), config
+
+
+def grown(checkpoint: StoredCheckpoint, config: Config, source: Source) -> StoredCheckpoint:
+    if not (source.rows or source.new_ids):
+        return checkpoint
+    return Grown(checkpoint, config.vocab_size, source.rows or config.vocab_size, source.new_ids)
 
 
 def base_arrays(decoder: Decoder) -> tuple[weakref.ref[Any], ...]:
-    return tuple(map(weakref.ref, jax.tree.leaves(lora.split(decoder, nnx.LoRAParam)[1])))
+    return tuple(map(weakref.ref, jax.tree.leaves(list(lora.base_weights(decoder).values()))))
 
 
 def has_weights_of(source: Source, decoder: Decoder) -> bool:

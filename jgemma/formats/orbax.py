@@ -12,10 +12,9 @@ import tensorstore
 
 from jgemma.errors import JGemmaError
 from jgemma.formats.checkpoint import Checkpoint, Tensor, shards
-from jgemma.formats.description import write_json
 from jgemma.formats.factors import Factors
 from jgemma.formats.location import Location
-from jgemma.text.files import read_json
+from jgemma.text.files import read_json, write_json
 
 MANIFEST = "orbax_export.json"
 CHECKPOINT = "checkpoint"
@@ -42,6 +41,7 @@ class Orbax:
             self._store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files}).result()
             self._arrays = {name: self._open(f"weights.{name}") for name in manifest["weights"]}
             self._alphas = {name: float(alpha) for name, alpha in manifest["alphas"].items()}
+            self._doras = set(manifest.get("doras", ()))
             base = manifest["base"]
             self.base = None if base is None else (str(base["name"]), base["revision"])
         self.tensors = {
@@ -58,8 +58,9 @@ class Orbax:
         found = {}
         with self._reading():
             for name, alpha in self._alphas.items():
-                a, b = (self._open(f"adapters.{name}.{half}").read().result() for half in "ab")
-                found[name] = Factors(a, b, alpha)
+                keys = ["a", "b"] + ["magnitude"] * (name in self._doras)
+                arrays = {x: self._open(f"adapters.{name}.{x}").read().result() for x in keys}
+                found[name] = Factors(alpha=alpha, **arrays)
         return found
 
     def _open(self, key: str) -> tensorstore.TensorStore:
@@ -94,7 +95,7 @@ def write(
             for batch in shards(checkpoint, BATCH_BYTES):
                 ocp.partial.save(path, {"weights": {name: checkpoint.read(name) for name in batch}})
             if adapters:
-                halves = {name: {"a": a, "b": b} for name, (a, b, _) in adapters.items()}
+                halves = {name: factors.arrays for name, factors in adapters.items()}
                 ocp.partial.save(path, {"adapters": halves})
             ocp.partial.finalize(path)
         except ValueError as error:  # How TensorStore reports a full disk.
@@ -104,6 +105,7 @@ def write(
         "base": None if base is None else {"name": base[0], "revision": base[1]},
         "weights": list(checkpoint.tensors),
         "alphas": {name: factors.alpha for name, factors in adapters.items()},
+        "doras": [name for name, factors in adapters.items() if factors.magnitude is not None],
     }
     write_json(folder / MANIFEST, manifest)
 

@@ -1,6 +1,5 @@
-"""LoRA adapters as PEFT stores them."""
+"""LoRA adapters, and the modules trained beside them, under PEFT's names."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -15,138 +14,134 @@ from jgemma.config import Config
 from jgemma.errors import JGemmaError
 from jgemma.formats import names, safetensors
 from jgemma.formats.checkpoint import Arrays
-from jgemma.formats.description import write_json
 from jgemma.formats.factors import Factors, attach
-from jgemma.formats.hf import refuse_pickles
 from jgemma.formats.location import ADAPTER_CONFIG, Location
+from jgemma.formats.peft_files import WEIGHTS, open_weights, read_settings, setting
 from jgemma.modules import Decoder
-from jgemma.text.files import read_json
-
-WEIGHTS = "adapter_model.safetensors"
+from jgemma.text.files import write_json
 
 _ROOT = "base_model.model."
-_KEY = re.compile(rf"{re.escape(_ROOT)}(.+)\.lora_[AB]\.weight")
-_HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-# These only shaped training, or choose projections, which the stored tensors do as well.
-_INERT = {
-    *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("lora_dropout", "eva_config", "corda_config", "loftq_config", "lora_ga_config"),
-    *("megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
-}
-# Any other option must be off, or have one of these values.
-_ALLOWED = {
-    "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM",),
-    "bias": ("none",),
-    # Other ways to start, such as PiSSA, also change the base weights.
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
-}
+_ENDS = {"a": "lora_A.weight", "b": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
+_EMBEDDING_ENDS = {"a": "lora_embedding_A", "b": "lora_embedding_B"}
+_ARRAYS = {end: array for ends in (_ENDS, _EMBEDDING_ENDS) for array, end in ends.items()}
+_KEY = re.compile(rf"{re.escape(_ROOT)}(.+)\.({'|'.join(_ARRAYS)})")
+_INNER = ".base_layer"  # Where PEFT keeps a module that it has wrapped.
 
 
-def read(location: Location, config: Config) -> dict[str, Factors]:
-    """The adapters in a PEFT folder, checked against the model that they are for."""
-    settings = _read_settings(location.folder / ADAPTER_CONFIG)
-    if not (paths := location.fetch([WEIGHTS])):
-        refuse_pickles(location)
-        raise location.lacks(WEIGHTS)
-    stored = safetensors.Safetensors(paths)
+def read(location: Location, config: Config) -> tuple[dict[str, Factors], dict[str, np.ndarray]]:
+    """The adapters and whole tensors in a PEFT folder, checked against the model."""
+    settings, stored = read_settings(location.folder / ADAPTER_CONFIG), open_weights(location)
     shapes_only = Decoder(config, np.float32)
-    known = {
-        prefix + name: name
-        for name, _, _ in lora.projections(shapes_only)
-        for prefix in names.PREFIXES
+    shapes = {
+        x.name: x.shape for weight in names.weights(lora.untie(shapes_only)) for x in weight.parts
     }
+    ours = [*shapes, *(name for name, _, _ in lora.projections(shapes_only))]
+    known = {prefix + name: name for name in ours for prefix in names.PREFIXES}
+
+    modules: dict[str, dict[str, np.ndarray]] = {}
+    tensors = {}
+    for key, (shape, _) in stored.tensors.items():
+        if match := _KEY.fullmatch(key):
+            modules.setdefault(match[1], {})[_ARRAYS[match[2]]] = stored.read(key)
+            continue
+        name = known.get(key.removeprefix(_ROOT).replace(_INNER, ""), "")
+        wanted, is_table = shapes.get(name), name in (names.EMBEDDING, names.HEAD)
+        if wanted is None or wanted[is_table:] != shape[is_table:] or shape[0] > wanted[0]:
+            raise _unmatched(key, location)
+        tensors[name] = stored.read(key)
+
+    for module in settings.get("modules_to_save") or ():
+        if not any(key.rpartition(".")[0].endswith(str(module)) for key in stored.tensors):
+            raise location.lacks(f"the tensors of {module}, which modules_to_save names")
+
     found = {}
-    for module in dict.fromkeys(_module(key, paths[0]) for key in stored.tensors):
-        keys = _keys(module)
-        if absent := [key for key in keys if key not in stored.tensors]:
-            raise location.lacks(f"the tensor {absent[0]}")
-        a, b = map(stored.read, keys)
-        if module in known:
-            found[known[module]] = _scaled(a, b, module, settings, location)
+    for module, arrays in modules.items():
+        for array in _ENDS if settings.get("use_dora") else "ab":
+            if array not in arrays:
+                raise location.lacks(f"the tensor {_ROOT}{module}.{_ENDS[array]}")
+        module, copies = module.removesuffix(_INNER), 1
+        if module.endswith(".experts"):  # Its name does not say which matrix it is for.
+            is_down = (len(arrays["b"]), arrays["a"].shape[-1]) == (
+                config.hidden_size,
+                config.expert_size,
+            )
+            module, copies = f"{module}.{'down' if is_down else 'gate_up'}_proj", config.experts
         # Text-only training leaves a tower's adapters as they started, changing nothing.
-        elif not names.is_unused(module, config) or b.any():
-            raise _unmatched(keys[0], paths[0])
+        if names.is_unused(module, config) and not arrays["b"].any():
+            continue
+        if not (projection := known.get(module) or names.in_tower(module)):
+            raise _unmatched(_ROOT + module, location)
+        found[projection] = _scaled(
+            arrays, module, copies, settings, location.folder / ADAPTER_CONFIG
+        )
     if not found:
-        raise JGemmaError(f"{paths[0]} has no adapter for any projection of this model.")
-    attach(shapes_only, found)
-    return found
+        raise JGemmaError(
+            f"{location.folder / WEIGHTS} has no adapter for any projection of this model."
+        )
+    attach(shapes_only, {name: x for name, x in found.items() if not name.startswith(names.TOWER)})
+    return found, tensors
 
 
-def _keys(module: str) -> tuple[str, str]:
-    return f"{_ROOT}{module}.lora_A.weight", f"{_ROOT}{module}.lora_B.weight"
-
-
-def _module(key: str, path: Path) -> str:
-    if not (match := _KEY.fullmatch(key)):
-        raise _unmatched(key, path)
-    return match[1]
-
-
-def _unmatched(key: str, path: Path) -> JGemmaError:
+def _unmatched(key: str, location: Location) -> JGemmaError:
     return JGemmaError(
-        f"{path}: {key} matches no attention or MLP projection of this text model. Check that "
-        "the adapter is for this model; if it is, merge it with PEFT and load the result."
+        f"{location.folder / WEIGHTS}: {key} matches no projection or tensor of this model. Check "
+        "that the adapter is for this model; if it is, merge it with PEFT and load the result."
     )
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
-    settings = read_json(path)
-    for name, value in sorted(settings.items(), key=lambda item: item[0] != "peft_type"):
-        if value and name not in _HONOURED | _INERT and value not in _ALLOWED.get(name, ()):
-            raise JGemmaError(
-                f"{path}: {name} is {json.dumps(value)[:100]}, which jgemma does not implement. "
-                "Merge the adapter with PEFT (merge_and_unload), and load the result."
-            )
-    return settings
-
-
 def _scaled(
-    a: np.ndarray, b: np.ndarray, module: str, settings: Mapping[str, Any], location: Location
+    arrays: Mapping[str, np.ndarray],
+    module: str,
+    copies: int,
+    settings: Mapping[str, Any],
+    path: Path,
 ) -> Factors:
-    path = location.folder / ADAPTER_CONFIG
-    rank = _setting(settings, "r", "rank_pattern", module, path)
-    alpha = _setting(settings, "lora_alpha", "alpha_pattern", module, path)
-    if a.ndim != 2 or len(a) != rank or not rank:
+    rank = setting(settings, "r", "rank_pattern", module, path)
+    alpha = setting(settings, "lora_alpha", "alpha_pattern", module, path)
+    if arrays["a"].ndim != 2 or len(arrays["a"]) != rank * copies or not rank:
         raise JGemmaError(
-            f"{path} gives {module} rank {rank}, but its lora_A has shape {a.shape}. "
+            f"{path} gives {module} rank {rank}, but its lora_A has shape {arrays['a'].shape}. "
             "The config and the weights must come from the same adapter."
         )
-    return Factors(a, b, alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha)
-
-
-def _setting(
-    settings: Mapping[str, Any], name: str, patterns: str, module: str, path: Path
-) -> float:
-    """The value of the first pattern that matches the end of `module`, as in PEFT."""
-    try:
-        choices = (settings.get(patterns) or {}).items()
-        matches = (value for key, value in choices if re.match(rf"(.*\.)?({key})$", module))
-        value = next(matches, settings.get(name, 8))
-    except (AttributeError, re.error):
-        raise JGemmaError(f"{path}: {patterns} must map regular expressions to numbers.") from None
-    if not isinstance(value, int | float) or not math.isfinite(value):
-        raise JGemmaError(f"{path}: {name} for {module} must be a number, not {value!r}.")
-    return value
+    return Factors(
+        alpha=alpha * copies * (math.sqrt(rank) if settings.get("use_rslora") else 1), **arrays
+    )
 
 
 def write(
     folder: Path,
     found: Mapping[str, Factors],
+    tensors: Mapping[str, np.ndarray],
     config: Config,
     base: tuple[str | None, str | None],
     dtype: np.dtype,
 ) -> None:
-    """`base` is the name and revision of the model that the adapters are for."""
-    multimodal = config.family in names.MULTIMODAL
-    prefix = "model.language_model." if multimodal else "model."
-    ranks = {prefix + name: factors.rank for name, factors in found.items()}
-    alphas = {prefix + name: int(x) if x == int(x) else x for name, (_, _, x) in found.items()}
+    """`tensors` replace the base's. `base` is the name and revision of the model."""
+    ranks, alphas = {}, {}
+    arrays: dict[str, np.ndarray] = {}
+    for name, factors in found.items():
+        module, copies = _module(name, config), config.experts if ".experts." in name else 1
+        ranks[module], alpha = factors.rank // copies, factors.alpha / copies
+        alphas[module] = int(alpha) if alpha == int(alpha) else alpha
+        if ".experts." in name:  # The wrapper of the down matrix holds that of the other.
+            inside = "gate_up" in name and name.replace("gate_up", "down") in found
+            module = module.rpartition(".")[0] + _INNER * inside
+        ends = _EMBEDDING_ENDS if name == "embed_tokens" else _ENDS
+        arrays |= {f"{_ROOT}{module}.{ends[key]}": x for key, x in factors.arrays.items()}
+
+    saved = []
+    for name, values in tensors.items():
+        owner, _, kind = name.rpartition(".")
+        if kind not in ("weight", "bias") or (kind == "weight" and owner in found):
+            raise JGemmaError(f'PEFT has no place for {name}, which was trained. Use format="hf".')
+        arrays[f"{_ROOT}{_module(owner, config)}{_INNER * (owner in found)}.{kind}"] = values
+        saved += [_module(owner, config)] * (kind == "weight")
+
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     # A bare name such as q_proj would also pick that projection in other layers and in towers.
     parts = Counter(name.rpartition(".")[2] for name in found)
-    everywhere = not multimodal and set(parts.values()) == {len(config.layers)}
+    plain = config.family not in names.MULTIMODAL and not config.experts
+    everywhere = plain and set(parts.values()) == {len(config.layers)}
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -156,15 +151,24 @@ def write(
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
-        "bias": "none",
-        "target_modules": list(parts if everywhere else ranks),
+        "use_dora": any(factors.magnitude is not None for factors in found.values()),
+        "bias": "all" if any(name.endswith(".bias") for name in tensors) else "none",
+        "modules_to_save": saved or None,
+        "target_modules": list(parts) if everywhere else [x for x in ranks if ".experts." not in x],
         "rank_pattern": {name: value for name, value in ranks.items() if value != rank},
         "alpha_pattern": {name: value for name, value in alphas.items() if value != alpha},
     }
+    if experts := [name for name in ranks if ".experts." in name]:
+        settings["target_parameters"] = experts
     write_json(folder / ADAPTER_CONFIG, settings)
-    arrays = {
-        key: array.astype(dtype)
-        for name, (a, b, _) in found.items()
-        for key, array in zip(_keys(prefix + name), (a, b), strict=True)
-    }
+    arrays = {key: array.astype(dtype) for key, array in arrays.items()}
     safetensors.write(folder / WEIGHTS, Arrays(arrays), list(arrays))
+
+
+def _module(name: str, config: Config) -> str:
+    """As transformers' model names it."""
+    if name.startswith(names.TOWER):
+        return f"model.{name}" + ".linear" * (config.family == "gemma4")
+    if name == "lm_head":
+        return name
+    return ("model.language_model." if config.family in names.MULTIMODAL else "model.") + name

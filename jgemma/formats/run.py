@@ -113,7 +113,7 @@ def read_adapters(folder: Path) -> dict[str, "Factors"]:
     stacks = read_checkpoint(folder, chosen_step(folder), "adapters", on_host) if layout else {}
     with _reading(folder):
         return {
-            name: Factors(stacks[key]["a"][index], stacks[key]["b"][index], alpha)
+            name: Factors(alpha=alpha, **{half: x[index] for half, x in stacks[key].items()})
             for key, members in layout.items()
             for index, (name, alpha) in enumerate(members.items())
         }
@@ -123,6 +123,7 @@ def _empty_stacks(key: str, count: int) -> dict[str, np.ndarray]:
     """A stack's key ends in its outputs, rank and inputs."""
     outputs, rank, inputs = map(int, key.rpartition("_")[2].split("x"))
     shapes = {"a": (count, rank, inputs), "b": (count, outputs, rank)}
+    shapes |= {"magnitude": (count, outputs)} if key.startswith("dora_") else {}  # type: ignore[dict-item]
     return {half: np.empty(shape, np.float32) for half, shape in shapes.items()}
 
 

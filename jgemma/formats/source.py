@@ -28,6 +28,10 @@ class Source:
     """What `load` was asked to quantise them to."""
     extended: int | None = None
     """The context that RoPE was stretched to."""
+    new_tokens: tuple[str, ...] = ()
+    new_ids: range = range(0)
+    rows: int | None = None
+    """The height that the tables were grown to."""
     companions: tuple[Path, ...] = dataclasses.field(default=(), repr=False)
     """The tokenizer's files and the others that an export keeps."""
     weights: tuple[Path, ...] = dataclasses.field(default=(), repr=False)

@@ -32,11 +32,13 @@ def read_decoder(
     kind: str | None = None,
     mesh: Any = None,
     poll: Callable[[], None] = lambda: None,
+    offload: bool = False,
 ) -> Decoder:
     """Check every tensor's name, shape and type, then read them.
 
     Errors name `label`. Projections are quantised to `kind` as they arrive. `poll` is called
-    before each weight, and may raise to give up.
+    before each weight, and may raise to give up. With `offload`, per-layer embeddings stay on
+    the host.
     """
     if SCORE in checkpoint.tensors and not any(x.endswith(names.HEAD) for x in checkpoint.tensors):
         config = dataclasses.replace(config, tied_head=True)  # A classifier needs no other head.
@@ -59,7 +61,8 @@ def read_decoder(
             values = _read(weight, checkpoint, naming, readers, kind, mesh)
             # One weight is read while the one before is sent, and no more wait in host memory.
             jax.block_until_ready(in_flight)
-            in_flight = _send(values, weight, mesh)
+            on_host = offload and weight.variable is decoder.tables[0]
+            in_flight = _send(values, weight, mesh, on_host)
             if kind and weight.is_projection and not isinstance(values, Quantized):
                 in_flight = quantize(in_flight, kind, decoder.dtype)
                 if mesh is not None:
@@ -91,7 +94,7 @@ def _check(
     if extra := [name for name in stored if not (name in shapes or names.is_unused(name, config))]:
         raise JGemmaError(f"{label} has the unexpected tensor {some(extra)}. {advice}")
     for name, shape in shapes.items():
-        if stored[name].dtype.name not in FLOATS:
+        if stored[name].dtype.name not in FLOATS and not name.endswith("token_ordering"):
             raise JGemmaError(
                 f"{label}: {name} is {stored[name].dtype}, so the model is quantised. Use the "
                 "16-bit model that it was made from."
@@ -138,7 +141,15 @@ def _read(
     )
 
 
-def _send(values: Any, weight: names.Weight, mesh: Any) -> Any:
+def _send(values: Any, weight: names.Weight, mesh: Any, on_host: bool) -> Any:
+    if on_host:
+        if mesh is not None:
+            raise JGemmaError(
+                "offload is for one device. On several, mesh=fsdp=-1 shares the table."
+            )
+        return jax.device_put(
+            values, layout.shardings(weight.variable, None).with_memory_kind("pinned_host")
+        )
     if mesh is None:
         return jax.device_put(values)
     return jax.tree.map(

@@ -4,6 +4,7 @@ Each function takes a `Model` or any module inside one, and leaves it as it was.
 """
 
 from jgemma.lora.adapters import (
+    adapted_linears,
     add,
     attach,
     fold,
@@ -11,6 +12,7 @@ from jgemma.lora.adapters import (
     untie,
     with_classifier,
     with_dropout,
+    with_magnitudes,
 )
 from jgemma.lora.bank import bank, select
 from jgemma.lora.joined import joined, with_joined
@@ -22,6 +24,7 @@ __all__ = [
     "UNFROZEN",
     "Frozen",
     "Stacked",
+    "adapted_linears",
     "add",
     "attach",
     "bank",
@@ -39,4 +42,5 @@ __all__ = [
     "with_classifier",
     "with_dropout",
     "with_joined",
+    "with_magnitudes",
 ]

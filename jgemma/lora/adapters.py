@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,21 +12,33 @@ from flax import nnx
 
 from jgemma import sharding
 from jgemma.errors import JGemmaError
-from jgemma.modules import Adapter, Decoder, Linear
+from jgemma.modules import Adaptable, Adapter, Decoder, Linear
 from jgemma.modules.classifier import Classifier
 from jgemma.modules.weight import GROUPINGS, Module, copied
 from jgemma.ops.linear import Dropout
 from jgemma.ops.matmul import einsum
-from jgemma.ops.quantized import dense
 
 
-def projections(model: nnx.Module) -> Iterator[tuple[str, Linear, str]]:
+def projections(model: nnx.Module) -> Iterator[tuple[str, Adaptable, str]]:
     """Each projection as its name (`layers.0.self_attn.q_proj`), its module and its part."""
     for path, module in nnx.iter_modules(model):
-        if isinstance(module, Linear):
-            parents = [str(key) for key in path[:-1] if key not in GROUPINGS]
-            for part, _ in module.parts:
+        if isinstance(module, Adaptable):
+            named = path[:-1] if isinstance(module, Linear) else path
+            parents = [str(key) for key in named if key not in GROUPINGS]
+            for part in module.part_names:
                 yield ".".join([*parents, part]), module, part
+
+
+def adapted_linears(model: nnx.Module, purpose: str) -> Iterator[tuple[str, Linear, str]]:
+    """Those `projections` that have adapters, for a `purpose` that takes only dense layers."""
+    for name, module, part in projections(model):
+        if part in module.adapters:
+            if not isinstance(module, Linear):
+                raise JGemmaError(
+                    f"{purpose} is for the language model's dense layers, and {name} is not one. "
+                    "Leave it out of the adapters' targets."
+                )
+            yield name, module, part
 
 
 def attach(model: Module, adapters: Mapping[str, Adapter]) -> Module:
@@ -46,6 +58,12 @@ def attach(model: Module, adapters: Mapping[str, Adapter]) -> Module:
                 f"The adapter for {name} has shapes {b} and {a}, but the projection is "
                 f"{(outputs, inputs)}. Use it with the model that it was trained on."
             )
+        if adapter.magnitude is not None and (
+            adapter.magnitude.shape != (outputs,) or not isinstance(linear, Linear)
+        ):
+            raise JGemmaError(
+                f"{name} cannot take this DoRA magnitude. Merge the adapter with PEFT."
+            )
         linear.adapters[part] = adapter
     return model
 
@@ -58,30 +76,39 @@ def add(
     seed: int = 0,
     *,
     layers: Iterable[int] | None = None,
+    where: Callable[[str], bool] = lambda _: True,
     init: str = "uniform",
 ) -> Module:
     """The model with new adapters, which start as no change.
 
-    `targets` are projection names or their ends (`"q_proj"`); the default is those of attention
-    and the MLP.
-    `alpha` defaults to `rank`. A target may also be a regular expression for a whole name, and
-    `layers` limits them. A starts as `init` says: "uniform" or "gaussian", both as in PEFT.
+    `targets` are projection names or their ends (`"q_proj"`), or regular expressions for whole
+    names; the default is those of attention, the MLP and the experts. `layers` and `where`, a test
+    of the name, limit them. `alpha` defaults to `rank`.
+    A starts as `init` says: "uniform" or "gaussian", both as in PEFT.
     """
     found = list(projections(model))
     if any(part in linear.adapters for _, linear, part in found):
         raise JGemmaError("This model already has adapters; jgemma.lora.fold makes them weights.")
     parts = list(dict.fromkeys(part for _, _, part in found))
     chosen = set()
-    for target in [x for x in parts if x.endswith("_proj")] if targets is None else targets:
+    for target in (
+        [x for x in parts if x.endswith(("_proj", ".fc1", ".fc2"))] if targets is None else targets
+    ):
         matches = {name for name, _, _ in found if _matches(name, target)}
         if not matches:
             raise JGemmaError(f"No projection is named {target!r}; choose from {', '.join(parts)}.")
-        chosen |= matches
+        chosen |= set(filter(where, matches))
+    if not chosen:
+        raise JGemmaError("No projection is left to adapt.")
     if layers is not None:
         starts = {f"layers.{layer}.": layer for layer in layers}
         for start in (x for x in starts if not any(name.startswith(x) for name in chosen)):
             raise JGemmaError(f"Layer {starts[start]} has no projection to adapt.")
-        chosen = {name for name in chosen if name.startswith(tuple(starts))}
+        chosen = {
+            name
+            for name in chosen
+            if name.startswith((*starts, "vision_tower.")) or "." not in name
+        }
     if init not in ("uniform", "gaussian"):
         raise JGemmaError(f"init must be uniform or gaussian, not {init!r}.")
     # Drawn on the host: on a device, each shape would cost a compilation.
@@ -90,12 +117,34 @@ def add(
     for name, linear, part in found:
         if name in chosen:
             outputs, inputs = linear.part_shape(part)
-            a = (2 * random.random((rank, inputs), np.float32) - 1) * inputs**-0.5
+            ranks = rank * linear.copies
+            a = (2 * random.random((ranks, inputs), np.float32) - 1) * inputs**-0.5
             if init == "gaussian":
                 a = random.standard_normal(a.shape, np.float32) / rank
-            b = np.zeros((outputs, rank), np.float32)
-            adapters[name] = Adapter(jax.device_put(a), jax.device_put(b), float(alpha or rank))
+            b = np.zeros((outputs, ranks), np.float32)
+            if part == "embed_tokens":  # Here A has a column for each token, so it starts at zero.
+                a, b = 0 * a, random.standard_normal(b.shape, np.float32)
+            adapters[name] = Adapter(
+                jax.device_put(a), jax.device_put(b), float((alpha or rank) * linear.copies)
+            )
     return attach(model, adapters)
+
+
+def with_magnitudes(model: Module) -> Module:
+    """The model with its adapters made DoRA, and no change to its results."""
+    model = copied(model)
+    for _, linear, part in list(adapted_linears(model, "DoRA")):
+        adapter = linear.adapters[part]
+        lengths = _lengths(linear.matrix(part), *adapter.halves)
+        linear.adapters[part] = Adapter(
+            alpha=adapter.alpha, **adapter.arrays | {"magnitude": lengths}
+        )
+    return model
+
+
+@jax.jit
+def _lengths(matrix: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(matrix + einsum("or,ri->oi", b, a), axis=1)
 
 
 def _matches(name: str, target: str) -> bool:
@@ -123,6 +172,8 @@ def with_classifier(decoder: Decoder, labels: Sequence[str], weight: np.ndarray)
 
 def untie(decoder: Decoder) -> Decoder:
     """The decoder with a head of its own, which starts as its embedding."""
+    if decoder.lm_head is not None:
+        return decoder
     decoder = copied(decoder)
     head: Any = decoder.embed_tokens.replace()
     decoder.lm_head = nnx.data(head)
@@ -136,11 +187,19 @@ def fold(model: Module) -> Module:
     A quantised weight becomes a plain one: rounding back to its codes could erase the update.
     """
     model = copied(model)
-    for _, linear, _ in list(projections(model)):
-        if (update := linear.update(linear.shape)) is not None:
-            weight = dense(linear.weight.get_value())
-            down, up = update.joined()
-            change = einsum("...r,ri->...i", up, down)
-            linear.weight.set_value((weight.astype(jnp.float32) + change).astype(weight.dtype))
-            linear.adapters = nnx.Dict()
+    for _, module in list(nnx.iter_modules(model)):
+        if isinstance(module, Adaptable):
+            module.fold()
+        elif isinstance(module, Decoder) and module.table_adapters.adapters:
+            _fold_tables(module)
     return model
+
+
+def _fold_tables(decoder: Decoder) -> None:
+    untied = untie(decoder)
+    decoder.lm_head, decoder.config = nnx.data(untied.lm_head), untied.config
+    for part, adapter in decoder.table_adapters.adapters.items():
+        table = getattr(decoder, part)
+        change = einsum("ri,or->oi" if part == "lm_head" else "ri,or->io", *adapter.halves)
+        table.set_value((table.get_value() + change).astype(table.dtype))
+    decoder.table_adapters.adapters = nnx.Dict()

@@ -10,17 +10,20 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Int
 
-from jgemma.lora.adapters import Module, attach, projections
-from jgemma.modules import Adapter
+from jgemma.errors import JGemmaError
+from jgemma.lora.adapters import Module, adapted_linears, attach, projections
+from jgemma.modules import Adapter, Linear
 from jgemma.modules.weight import copied
 
 
 def bank(models: Sequence[Module]) -> Module:
     """The first model's base with the adapters of all, of which a model may have none."""
     sets = [
-        {name: x.adapters[part] for name, x, part in projections(model) if part in x.adapters}
+        {name: x.adapters[part] for name, x, part in adapted_linears(model, "Sharing a base")}
         for model in models
     ]
+    if any(adapter.magnitude is not None for each in sets for adapter in each.values()):
+        raise JGemmaError("DoRA rescales the base, so it cannot share one. Serve it on its own.")
     rank = max((adapter.rank for each in sets for adapter in each.values()), default=0)
     joined = {}
     for name, linear, part in projections(models[0]):
@@ -41,5 +44,6 @@ def select(model: Module, choices: Int[Array, " N"], count: int) -> Module:
     """A bank of `count` sets, for `N` rows in which row `n` uses set `choices[n]`."""
     model, chosen = copied(model), jax.nn.one_hot(choices, count)
     for _, linear, _ in list(projections(model)):
-        linear.chosen = nnx.data(chosen)
+        if isinstance(linear, Linear):
+            linear.chosen = nnx.data(chosen)
     return model

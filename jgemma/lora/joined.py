@@ -1,5 +1,6 @@
 """Adapters fused and cast once for decoding, and not again for each token."""
 
+import dataclasses
 import functools
 import operator
 import weakref
@@ -34,9 +35,7 @@ def _linears(decoder: Decoder) -> list[Linear]:
 
 
 def _of(linear: Linear, dtype: Any) -> LowRank:
-    parts = [
-        y for x in linear.adapters.values() for y in (x.a.get_value(), x.b.get_value(), x.alpha)
-    ]
+    parts = [y for x in linear.adapters.values() for y in (*x.arrays.values(), x.alpha)]
     before, update = _made.get(linear, ([], None))
     if update is None or len(before) != len(parts) or not all(map(operator.is_, before, parts)):
         _made[linear] = parts, (update := _join(linear, dtype))
@@ -45,4 +44,5 @@ def _of(linear: Linear, dtype: Any) -> LowRank:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _join(linear: Linear, dtype: Any) -> LowRank:
-    return jax.tree.map(lambda x: x.astype(dtype), linear.update(linear.shape))
+    update: Any = linear.update(linear.weight.get_value())
+    return dataclasses.replace(update, down=update.down.astype(dtype), up=update.up.astype(dtype))

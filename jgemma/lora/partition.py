@@ -33,8 +33,10 @@ def merge(trainable: nnx.State, frozen: Frozen) -> Any:
 
 
 def base_weights(model: nnx.Module) -> dict[str, nnx.Variable]:
-    """All but the adapters, by their paths in the decoder."""
-    flat = nnx.to_flat_state(nnx.state(getattr(model, "decoder", model), nnx.Not(nnx.LoRAParam)))
+    """All but the adapters and the tower, by their paths in the decoder."""
+    flat = nnx.to_flat_state(
+        nnx.state(getattr(model, "decoder", model), nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam)))
+    )
     return {".".join(map(str, path)): variable for path, variable in flat}
 
 

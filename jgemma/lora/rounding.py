@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jgemma.lora.adapters import Module, fold, projections
+from jgemma.modules import Linear
 from jgemma.modules.quantize import is_projection
 from jgemma.ops.quantized import dense, quantize
 
@@ -19,7 +20,7 @@ def rounded(model: Module, kind: str | None) -> Module:
         return model
     model = fold(model)
     for linear in {id(x): x for _, x, _ in projections(model)}.values():
-        if is_projection(linear.weight):
+        if isinstance(linear, Linear) and is_projection(linear.weight):
             linear.weight.set_value(_round(dense(linear.weight.get_value()), kind))
     return model
 

@@ -26,7 +26,7 @@ class Stacked(nnx.Module):
         self.members = tuple((key, tuple(layout[key].items())) for key in sorted(layout))
         self.stacks = nnx.Dict(
             {
-                key: nnx.Dict({half: nnx.LoRAParam(arrays[key][half]) for half in "ab"})
+                key: nnx.Dict({half: nnx.LoRAParam(x) for half, x in arrays[key].items()})
                 for key in layout
             }
         )
@@ -41,15 +41,16 @@ class Stacked(nnx.Module):
                 adapter = linear.adapters[part]
                 outputs, inputs = linear.part_shape(part)
                 key = f"{part}_{outputs}x{adapter.rank}x{inputs}"
+                key = key if adapter.magnitude is None else f"dora_{key}"
                 layout.setdefault(key, {})[name] = adapter.alpha
-                for half, arrays in halves.setdefault(key, {"a": [], "b": []}).items():
-                    arrays.append(getattr(adapter, half).get_value())
+                for half, array in adapter.arrays.items():
+                    halves.setdefault(key, {}).setdefault(half, []).append(array)
         stacks = jax.tree.map(np.stack, jax.device_get(halves), is_leaf=lambda x: type(x) is list)
         return cls(model, layout, stacks)
 
     @staticmethod
     def map_roles(change: Callable[[str, Any], Any], trained: nnx.State) -> nnx.State:
-        """Change each trained array, given what it is: "a", "b", "classifier" or "base"."""
+        """Change each array, given what it is: "a", "b", "magnitude", "classifier" or "base"."""
 
         def changed(path: tuple[Any, ...], variable: nnx.Variable) -> nnx.Variable:
             role = (
@@ -71,9 +72,9 @@ class Stacked(nnx.Module):
         """The base with its adapters in place."""
         adapters = {}
         for key, members in self.members:
-            a, b = (_layers(self.stacks[key][half].get_value()) for half in "ab")
+            halves = {half: _layers(x.get_value()) for half, x in self.stacks[key].items()}
             for index, (name, alpha) in enumerate(members):
-                adapters[name] = Adapter(a[index], b[index], alpha)
+                adapters[name] = Adapter(alpha=alpha, **{k: x[index] for k, x in halves.items()})
         return attach(self.base, adapters)
 
 

@@ -1,7 +1,9 @@
 """The attention layer."""
 
+import functools
 from typing import Any, NamedTuple, Protocol, Self
 
+import jax
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -21,6 +23,8 @@ class Placement(NamedTuple):
     spans: Spans
     per_layer: Any = None
     """Its embedding for this layer, if the model has them."""
+    prefix: Spans | None = None
+    """A second run of keys that it sees."""
 
 
 class LayerCache(Protocol):
@@ -38,11 +42,25 @@ class Lent(NamedTuple):
 
     keys: Any = None
     values: Any = None
+    prefix: Spans | None = None
 
     def attend(self, heads: Heads, spans: Spans, **options: Any) -> tuple[Array, "Lent"]:
         q, k, v = heads.split()
-        lent = self if k is None else Lent(sharding.all_tokens(k), sharding.all_tokens(v))
-        return attend(q, *lent, spans, **options), lent
+        lent = (
+            self if k is None else Lent(sharding.all_tokens(k), sharding.all_tokens(v), self.prefix)
+        )
+        over: Any = functools.partial(attend, q, lent.keys, lent.values, **options)
+        if self.prefix is None:
+            return over(spans), lent
+        (own, own_sum), (before, before_sum) = (
+            over(x, return_lse=True) for x in (spans, self.prefix)
+        )
+        return _mixed(own, before, jax.nn.sigmoid(own_sum - before_sum)[..., None]), lent
+
+
+@jax.checkpoint
+def _mixed(first: Array, second: Array, share: Array) -> Array:
+    return (share * first + (1 - share) * second).astype(first.dtype)
 
 
 class Attention(nnx.Module):
@@ -69,7 +87,7 @@ class Attention(nnx.Module):
         """From the result of `qkv`."""
         gains = tuple(norm.gain for norm in (self.q_norm, self.k_norm) if norm)
         heads = Heads(fused, placement.rotation, gains or None, self.style)
-        mixed, reading = (cache or Lent()).attend(
+        mixed, reading = (cache or Lent(prefix=placement.prefix)).attend(
             heads, placement.spans, scale=self.scale, softcap=self.softcap
         )
         cache = reading if self.lends or not isinstance(reading, Lent) else None

@@ -13,13 +13,14 @@ from jaxtyping import Array, Float, Int
 
 from jgemma import sharding
 from jgemma.attention import Spans, causal_spans, segment_spans
-from jgemma.attention.spans import reach_in_runs
+from jgemma.attention.spans import prefix_spans, reach_in_runs
 from jgemma.config import Config
 from jgemma.modules import layout, table
 from jgemma.modules.altup import AltUpBlock, StreamProjections
 from jgemma.modules.attention import LayerCache, Placement
 from jgemma.modules.block import Block
 from jgemma.modules.classifier import Classifier
+from jgemma.modules.drafter import Drafter
 from jgemma.modules.linear import Linear
 from jgemma.modules.norm import Norm
 from jgemma.modules.per_layer import PerLayerEmbedding
@@ -27,6 +28,7 @@ from jgemma.modules.recompute import Recompute
 from jgemma.modules.rope import rotation
 from jgemma.modules.weight import spec_of, weight
 from jgemma.ops.loss import softcapped
+from jgemma.ops.matmul import einsum
 from jgemma.ops.norm import Stream
 from jgemma.ops.quantized import Quantized
 from jgemma.ops.vector import raw_logits
@@ -73,6 +75,10 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([block(config, layer, dtype) for layer in config.layers])
         self.norm = Norm(config, dtype)
         self.lm_head = None if config.tied_head else rows()
+        self.table_adapters = table.TableAdapters(config.vocab_size, config.hidden_size)
+        self.drafter = Drafter(config, dtype) if config.backbone_size else None
+        self.vision_tower: Any = nnx.data(None)
+        """It is here only if it has adapters."""
         self.classifier: Classifier | None = nnx.data(None)
         self.has_unfrozen = False
         """Whether `jgemma.lora.unfreeze` has marked any base weight."""
@@ -104,14 +110,20 @@ class Decoder(nnx.Module):
         if given is not None:
             own = self.embed(jnp.maximum(tokens, 0))
             return jnp.where(tokens[..., None] < 0, given, own).astype(own.dtype)
-        x = table.look_up(self.embed_tokens, tokens, self.dtype)
+        x = self.table_adapters.embedded(
+            table.look_up(self.embed_tokens, tokens, self.dtype), tokens
+        )
         if not self.config.scale_embeddings:
             return x
         # The scale is rounded to the weights' type, as it was in training.
         return x * self.dtype.type(self.config.hidden_size**0.5)
 
     def logits(self, hidden: Float[Array, "*N D"]) -> Float[Array, "*N V"]:
+        if self.drafter and self.drafter.masked_embedding:
+            return self.drafter.masked_embedding(hidden, self.head)
         raw = raw_logits(hidden, self.head.astype(self.dtype), whole=self.mesh is None)
+        if update := self.table_adapters.for_head(hidden):
+            raw += einsum("...r,vr->...v", update[0], update[1], jnp.float32)
         return softcapped(raw, self.config.logit_softcap)
 
     def log_probs(
@@ -125,10 +137,13 @@ class Decoder(nnx.Module):
             "allow_fp8": in_fp8,
         }
         score: Any = functools.partial(table.log_probs, **options)
+        if self.mesh is not None:
+            hidden = sharding.padded(hidden, self.mesh)
+        update = self.table_adapters.for_head(hidden) or (None, None)
         if self.mesh is None:
-            return score(head, hidden, labels)
-        specs = spec_of(head), sharding.TOKENS, sharding.TOKENS
-        inputs = sharding.padded(hidden, self.mesh), sharding.padded(labels, self.mesh, -1)
+            return score(head, hidden, labels, *update)
+        specs = spec_of(head), *[sharding.TOKENS] * 3, P()
+        inputs = hidden, sharding.padded(labels, self.mesh, -1), *update
         scores = sharding.per_device(score, self.mesh, specs, sharding.TOKENS)(head, *inputs)
         return scores[: len(labels), : labels.shape[1]]
 
@@ -139,15 +154,17 @@ class Decoder(nnx.Module):
         segments: Int[Array, "B T"] | None = None,
         recompute: Recompute | None = None,
         embeddings: Float[Array, "B T D"] | None = None,
+        shared: bool = False,
     ) -> Float[Array, "B T D"]:
         """The last hidden states of whole rows.
 
         A run of equal `segments` is one document, and 0 is padding. Positions count from the
         start of each document unless they are given. Where a token is negative, `embeddings` has
-        the input; a run of those below -1 is an image.
+        the input; a run of those below -1 is an image. With `shared`, a document whose positions
+        start at n goes on from the first n tokens of its row.
         """
         segments = jnp.ones(tokens.shape, jnp.int32) if segments is None else segments
-        run = functools.partial(Decoder._whole_rows, recompute=recompute)
+        run = functools.partial(Decoder._whole_rows, recompute=recompute, shared=shared)
         if self.mesh is None:
             return run(self, tokens, positions, segments, embeddings)
         specs = layout.local_specs(self), *[P(sharding.ROWS)] * 4
@@ -164,6 +181,7 @@ class Decoder(nnx.Module):
         segments: Array,
         embeddings: Array | None,
         recompute: Recompute | None,
+        shared: bool,
     ) -> Array:
         index = jnp.arange(tokens.shape[1])
         if positions is None:
@@ -174,6 +192,10 @@ class Decoder(nnx.Module):
         placements = self._place(
             positions, lengths, functools.partial(segment_spans, segments), reach
         )
+        if shared:
+            prefix = functools.cache(lambda window: prefix_spans(positions, segments, window))
+            pairs = zip(placements, self.config.layers, strict=True)
+            placements = [x._replace(prefix=prefix(layer.window)) for x, layer in pairs]
         if sharding.size("sequence") > 1:
             tokens, placements, embeddings = jax.tree.map(
                 sharding.own_tokens, (tokens, placements, embeddings)
@@ -222,7 +244,8 @@ class Decoder(nnx.Module):
     def _extend(
         self, x: Array, tokens: Array, positions: Array, lengths: Array, caches: Any, outputs: bool
     ) -> Any:
-        spans = functools.partial(causal_spans, positions)
+        # A drafter's own token is not yet in the cache that it reads.
+        spans = functools.partial(causal_spans, positions - bool(self.drafter))
         # In prefill, where no outputs are wanted, the rows are the tokens of one chunk.
         reach = None if outputs else reach_in_runs(tokens.T < -1).T
         placements = self._place(positions, lengths.reshape(len(x), -1), spans, reach)

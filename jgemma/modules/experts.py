@@ -1,5 +1,7 @@
 """A mixture of experts beside the dense MLP."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,11 +10,14 @@ from jaxtyping import Array, Float, Int
 
 from jgemma import sharding
 from jgemma.config import Config
+from jgemma.modules.adapter import Adaptable
 from jgemma.modules.linear import dense_layer
 from jgemma.modules.norm import Norm, norm_style
 from jgemma.modules.weight import use, weight
 from jgemma.ops.experts import mixed
+from jgemma.ops.matmul import einsum
 from jgemma.ops.norm import rms_norm
+from jgemma.ops.quantized import dense
 
 
 class Router(nnx.Module):
@@ -29,21 +34,42 @@ class Router(nnx.Module):
         return jax.nn.softmax(scores) * self.per_expert_scale.get_value()[chosen], chosen
 
 
-class Experts(nnx.Module):
+class Experts(Adaptable):
     """Under tensor parallelism, each device has some of them."""
 
     def __init__(self, config: Config, dtype: DTypeLike):
         count, size, width = config.experts, config.hidden_size, config.expert_size
         self.gate_up_proj = weight(dtype, bare=True, experts=count, width=2 * width, embed=size)
         self.down_proj = weight(dtype, bare=True, experts=count, embed=size, width=width)
-        self.activation = config.activation
+        self.activation, self.copies = config.activation, count
+        super().__init__({"gate_up_proj": (2 * width, size), "down_proj": (size, width)})
 
     def __call__(self, x: Float[Array, "N D"], shares: Array, chosen: Array) -> Float[Array, "N D"]:
         gate_up, down = (use(each, x.dtype, x) for each in (self.gate_up_proj, self.down_proj))
-        if self.down_proj.split[0] != "tensor":
-            return mixed(x, shares, chosen, gate_up, down, self.activation)
-        chosen -= sharding.index("tensor") * down.shape[0]
-        return sharding.total(mixed(x, shares, chosen, gate_up, down, self.activation), "tensor")
+        is_split, count = self.down_proj.split[0] == "tensor", down.shape[0]
+        first = sharding.index("tensor") * count if is_split else 0
+        updates = jax.tree.map(
+            lambda half: jax.lax.dynamic_slice_in_dim(half, first, count),
+            [*map(self._update, self.part_names)],
+        )
+        y = mixed(x, shares, chosen - first, gate_up, down, self.activation, updates)
+        return sharding.total(y, "tensor") if is_split else y
+
+    def _update(self, part: str) -> Any:
+        """`[experts, rank, inputs]` and `[experts, outputs, rank]`, from PEFT's layout."""
+        if part not in self.adapters:
+            return None
+        a, b = self.adapters[part].halves
+        return a.reshape(self.copies, -1, a.shape[1]), b.reshape(len(b), -1, self.copies).transpose(
+            2, 0, 1
+        )
+
+    def fold(self) -> None:
+        for part in self.adapters:
+            before = dense(getattr(self, part).get_value())
+            total = before + einsum("eri,eor->eoi", *self._update(part))
+            getattr(self, part).set_value(total.astype(before.dtype))
+        self.adapters = nnx.Dict()
 
 
 class Mixture(nnx.Module):

@@ -66,6 +66,8 @@ def local_specs(decoder: Module) -> Module:
             for adapter in linear.adapters.values():
                 adapter.a.set_value(P(None, "tensor" if inputs else None))
                 adapter.b.set_value(P("tensor" if any(outputs) else None))
+                if adapter.magnitude is not None:
+                    adapter.magnitude.set_value(adapter.b.get_value())
     return specs
 
 

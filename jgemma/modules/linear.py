@@ -3,37 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jgemma import sharding
+from jgemma.modules.adapter import Adaptable
 from jgemma.modules.weight import use, weight
-from jgemma.ops.linear import Dropout, LowRank, Projection
+from jgemma.ops.linear import LowRank, Projection
+from jgemma.ops.matmul import einsum
 from jgemma.ops.norm import Gain, NormStyle, Stream
+from jgemma.ops.quantized import dense
 from jgemma.ops.vector import project_stream
 
 
-class Adapter(nnx.Module):
-    """LoRA for one projection, laid out as in PEFT. It adds `alpha / rank * b @ a`."""
-
-    def __init__(self, a: Float[Array, "R In"], b: Float[Array, "Out R"], alpha: float):
-        self.a = nnx.LoRAParam(a)
-        self.b = nnx.LoRAParam(b)
-        self.alpha = alpha
-
-    @property
-    def rank(self) -> int:
-        return self.a.get_value().shape[0]
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
-
-
-class Linear(nnx.Module):
+class Linear(Adaptable):
     """One matmul that stands for one or more of a checkpoint's projections, its `parts`.
 
     The weight is `[*groups, slots, width, inputs]`, and each part owns a run of slots. A part's
@@ -48,10 +36,12 @@ class Linear(nnx.Module):
         self.parts = tuple(parts.items())
         self.weight = weight(dtype, bare=False, **outputs, **dict([inputs]))
         self.bias = weight(dtype, bare=False, **outputs) if bias else None
-        self.adapters: nnx.Dict = nnx.Dict()
+        each = math.prod(size for _, size in (*groups, width))
+        super().__init__({part: (each * count, inputs[1]) for part, count in parts.items()})
         self.chosen: Array | None = nnx.data(None)
         """Set by `jgemma.lora.select`."""
-        self.dropout: Dropout | None = nnx.data(None)
+        self.dropout: Any = nnx.data(None)
+        """Or any other function of the adapters' inputs."""
         self.joined: LowRank | None = nnx.data(None)
         """Set by `jgemma.lora.with_joined`, and used in place of the adapters."""
 
@@ -67,10 +57,10 @@ class Linear(nnx.Module):
             start += count
         raise KeyError(part)
 
-    def part_shape(self, part: str) -> tuple[int, int]:
-        """The shape of the part's matrix in a checkpoint: outputs, inputs."""
-        *groups, _, width, inputs = self.shape
-        return math.prod(groups) * dict(self.parts)[part] * width, inputs
+    def matrix(self, part: str) -> Float[Array, "Out In"]:
+        """A part's values, as a checkpoint lays them out."""
+        whole = dense(self.weight.get_value())
+        return whole[..., self.slots(part), :, :].reshape(self.part_shape(part))
 
     def projection(self, x: Array) -> Projection:
         """What this device applies to `x`. Its results then go through `summed`."""
@@ -78,7 +68,7 @@ class Linear(nnx.Module):
         if self.bias is not None:
             bias = use(self.bias, x.dtype, x)
             bias *= sharding.index("tensor") == 0 if self._splits_inputs else 1
-        return Projection(weight, bias, self.update(weight.shape))
+        return Projection(weight, bias, self.update(weight))
 
     def summed(self, y: Array) -> Array:
         return sharding.total(y, "tensor") if self._splits_inputs else y
@@ -87,25 +77,50 @@ class Linear(nnx.Module):
     def _splits_inputs(self) -> bool:
         return self.weight.split[-1] == "tensor"
 
-    def update(self, shape: tuple[int, ...]) -> LowRank | None:
-        """The parts' adapters, padded with zeros to one rank, for a weight of this shape."""
+    def update(self, weight: Any) -> LowRank | None:
+        """The parts' adapters, padded with zeros to one rank, for this device's weight."""
         if self.joined or not self.adapters:
             return self.joined and dataclasses.replace(self.joined, chosen=self.chosen)
-        *groups, _, width, inputs = shape
+        *groups, _, width, inputs = weight.shape
         rank = max(adapter.rank for adapter in self.adapters.values())
         downs, ups = [], []
         for part, count in self.parts:
             a, b = jnp.zeros((0, inputs)), jnp.zeros((math.prod(groups) * count * width, 0))
             if part in self.adapters:
-                adapter = self.adapters[part]
-                a, b = adapter.a.get_value(), adapter.b.get_value() * adapter.scale
+                a, b = self.adapters[part].halves
             spare = (0, rank - len(a))
             downs.append(jnp.pad(a, [spare, (0, 0)]))
             ups.append(jnp.pad(b, [(0, 0), spare]).reshape(*groups, count, width, rank))
         owners = tuple(index for index, (_, count) in enumerate(self.parts) for _ in range(count))
-        return LowRank(
+        update = LowRank(
             jnp.stack(downs), jnp.concatenate(ups, axis=-3), owners, self.chosen, self.dropout
         )
+        if all(adapter.magnitude is None for adapter in self.adapters.values()):
+            return update
+        return dataclasses.replace(update, gains=self._gains(update, weight))
+
+    def _gains(self, update: LowRank, weight: Any) -> Array:
+        """What brings each row to its DoRA magnitude. As in the paper, lengths pass no gradient."""
+        squares = jax.lax.stop_gradient(update).squared_lengths(
+            jax.lax.stop_gradient(dense(weight))
+        )
+        squares = self.summed(squares)
+        gains = jnp.ones_like(squares)
+        for part, adapter in self.adapters.items():
+            if adapter.magnitude is not None:
+                own = squares[..., self.slots(part), :]
+                wanted = adapter.magnitude.get_value().reshape(own.shape)
+                gains = gains.at[..., self.slots(part), :].set(wanted * jax.lax.rsqrt(own + 1e-30))
+        return gains
+
+    def fold(self) -> None:
+        weight = dense(self.weight.get_value())
+        if update := self.update(weight):
+            down, up = update.joined()
+            total = weight.astype(jnp.float32) + einsum("...r,ri->...i", up, down)
+            total *= 1 if update.gains is None else update.gains[..., None]
+            self.weight.set_value(total.astype(weight.dtype))
+            self.adapters = nnx.Dict()
 
     def __call__(self, x: Float[Array, "*N In"]) -> Float[Array, "..."]:
         """`[*N, *groups, slots, width]`."""

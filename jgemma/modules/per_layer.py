@@ -25,7 +25,15 @@ class PerLayerEmbedding(nnx.Module):
         """One `[B, T, size]` for each layer. A token with no row in the table uses the first."""
         shape, rounded = (*tokens.shape, -1, self.size), x.dtype.type
         tokens = tokens * ((tokens >= 0) & (tokens < self.vocab_size))
-        own = table.look_up(self.embed_tokens_per_layer, tokens, x.dtype) * rounded(self.size**0.5)
+        rows = self.embed_tokens_per_layer
+        if jax.typeof(rows.get_value()).memory_space == jax.memory.Space.Host and rows.split == (
+            None,
+            None,
+        ):
+            own = table.look_up_on_host(rows.get_value(), tokens).astype(x.dtype)
+        else:
+            own = table.look_up(rows, tokens, x.dtype)
+        own *= rounded(self.size**0.5)
         projected = self.project(x).reshape(shape) * rounded(x.shape[-1] ** -0.5)
         joined = (self.per_layer_projection_norm(projected) + own.reshape(shape)) * rounded(
             0.5**0.5

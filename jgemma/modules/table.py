@@ -5,13 +5,42 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.experimental.compute_on import compute_on
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jgemma import sharding
+from jgemma.modules.adapter import Adaptable
 from jgemma.modules.weight import use
 from jgemma.ops import loss
 from jgemma.ops.matmul import einsum
+
+
+class TableAdapters(Adaptable):
+    """As in PEFT, the embedding's adapter takes a token and gives a row. Tied tables have two."""
+
+    def __init__(self, vocabulary: int, size: int):
+        super().__init__({"embed_tokens": (size, vocabulary), "lm_head": (vocabulary, size)})
+
+    def embedded(self, x: Float[Array, "*N D"], tokens: Int[Array, "*N"]) -> Array:
+        if "embed_tokens" not in self.adapters:
+            return x
+        a, b = self.adapters["embed_tokens"].halves
+        return (x + einsum("...r,dr->...d", a.T[tokens], b)).astype(x.dtype)
+
+    def for_head(self, hidden: Float[Array, "*N D"]) -> Any:
+        """The two sides of a product that adds to the logits, or None."""
+        if "lm_head" not in self.adapters:
+            return None
+        a, b = (half.astype(hidden.dtype) for half in self.adapters["lm_head"].halves)
+        return einsum("...d,rd->...r", hidden, a), b
+
+
+def look_up_on_host(table: Array, tokens: Int[Array, "*N"]) -> Array:
+    """Only the rows travel to the device."""
+    with compute_on("device_host"):
+        rows = table.at[jax.device_put(tokens, jax.memory.Space.Host)].get(mode="promise_in_bounds")
+    return jax.device_put(rows, jax.memory.Space.Device)
 
 
 def look_up(table: nnx.Variable, tokens: Int[Array, "*N"], dtype: DTypeLike) -> Array:
@@ -24,9 +53,19 @@ def look_up(table: nnx.Variable, tokens: Int[Array, "*N"], dtype: DTypeLike) -> 
 
 
 def log_probs(
-    table: nnx.Variable, hidden: Float[Array, "*N D"], labels: Int[Array, "*N"], **options: Any
+    table: nnx.Variable,
+    hidden: Float[Array, "*N D"],
+    labels: Int[Array, "*N"],
+    low: Any,
+    up: Any,
+    **options: Any,
 ) -> Float[Array, "*N"]:
+    """`low @ up.T` adds to the logits, as more columns of the same product."""
     head = use(table, hidden.dtype, hidden)
+    if up is not None:
+        first = sharding.index("tensor") * len(head) if table.split[0] == "tensor" else 0
+        head = jnp.concatenate([head, jax.lax.dynamic_slice_in_dim(up, first, len(head))], axis=1)
+        hidden = jnp.concatenate([hidden, low], axis=-1)
     if table.split[0] != "tensor" or sharding.size("tensor") == 1:
         return loss.log_probs(hidden, head, labels, **options)
     # Any token of this part of the vocabulary gives the part's log-sum-exp, from its logit and

@@ -13,7 +13,7 @@ from jgemma.ops.quantized import Quantized
 Module = TypeVar("Module", bound=nnx.Module)
 
 # Modules under these names group others for the code's sake. Checkpoints' names leave them out.
-GROUPINGS = ("decoder", "per_layer", "mixture", "streams")
+GROUPINGS = ("decoder", "per_layer", "mixture", "streams", "table_adapters", "drafter")
 
 
 def weight(dtype: DTypeLike, *, bare: bool = False, **axes: int) -> nnx.Param:

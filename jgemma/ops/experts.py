@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jgemma import backend
@@ -26,14 +27,18 @@ def mixed(
     gate_up: Array | Quantized,
     down: Array | Quantized,
     activation: str,
+    updates: Any = (None, None),
 ) -> Float[Array, "N D"]:
-    """The weighted sum of the `chosen` experts' MLPs. A choice out of range adds nothing."""
+    """The weighted sum of the `chosen` experts' MLPs. A choice out of range adds nothing.
+
+    Each matrix may have an update: `[experts, rank, inputs]` and `[experts, outputs, rank]`.
+    """
     count, pairs = down.shape[0], chosen.size
 
     def mlp(rows: Float[Array, "tiles M D"], owners: Array) -> Array:
-        wide = grouped(rows, gate_up, owners)
+        wide = _adapted(rows, gate_up, updates[0], owners)
         hidden, _ = gate(wide.reshape(-1, 2, wide.shape[-1] // 2), None, activation)
-        return grouped(hidden.reshape(*rows.shape[:2], -1), down, owners)
+        return _adapted(hidden.reshape(*rows.shape[:2], -1), down, updates[1], owners)
 
     if 2 * pairs <= count:  # Few would share an expert, so each gets a tile and none is sorted.
         owners = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
@@ -58,6 +63,24 @@ def mixed(
     rows = _moved(x, sources // chosen.shape[1], places)
     y = mlp(rows.reshape(tiles, tile, -1), owners).reshape(tiles * tile, -1)
     return _weighted(_moved(y, places.ravel(), sources[:, None]), shares)
+
+
+def _adapted(x: Float[Array, "tiles M In"], weights: Any, update: Any, owners: Array) -> Array:
+    y = grouped(x, weights, owners)
+    return y if update is None else y + _low_rank(x, *update, owners)
+
+
+@functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("low"))
+def _low_rank(x: Array, a: Array, b: Array, owners: Array) -> Array:
+    def for_tiles(half: Array) -> Array:
+        if len(owners) < len(half):
+            return half.at[owners].get(mode="fill", fill_value=0).astype(x.dtype)
+        # As a product, its gradient needs no scatter.
+        chosen = jax.nn.one_hot(owners, len(half), dtype=x.dtype)
+        return einsum("te,e...->t...", chosen, half.astype(x.dtype))
+
+    low = checkpoint_name(einsum("tmi,tri->tmr", x, for_tiles(a)), "low")
+    return einsum("tmr,tor->tmo", low, for_tiles(b))
 
 
 def _weighted(each: Float[Array, "NK D"], shares: Float[Array, "N K"]) -> Float[Array, "N D"]:

@@ -35,17 +35,27 @@ class LowRank:
     parts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     chosen: Float[Array, "N sets"] | None = None
     """If the rank holds several sets of adapters, a 1 for the set that each row uses."""
-    dropout: Dropout | None = None
+    dropout: Any = None
+    gains: Float[Array, "*groups slots width"] | None = None
+    """DoRA's, which scale the weight and the update together."""
 
     @property
     def is_plain(self) -> bool:
-        return self.chosen is None and self.dropout is None
+        return self.chosen is None and self.dropout is None and self.gains is None
 
     def joined(self) -> tuple[Float[Array, "PR In"], Float[Array, "*groups slots width PR"]]:
         """All parts as one update, `up @ down`, in which `up` is block-diagonal."""
         owns = np.equal.outer(self.parts, range(len(self.down)))[:, None, :, None]
         up = jnp.where(owns, self.up[..., None, :], 0).reshape(*self.up.shape[:-1], -1)
         return self.down.reshape(-1, self.down.shape[-1]), up
+
+    def squared_lengths(self, weight: Array) -> Float[Array, "*groups slots width"]:
+        """Of the rows of the weight plus the update, a sum that is never made."""
+        down, up = self.joined()
+        across = einsum("oi,ri->or", as_matrix(weight), down.astype(weight.dtype), jnp.float32)
+        own = einsum("...r,rs->...s", up, einsum("ri,si->rs", down, down))
+        change = (up * (2 * across.reshape(up.shape) + own)).sum(-1)
+        return jnp.square(weight.astype(jnp.float32)).sum(-1) + change
 
 
 @jax.tree_util.register_dataclass
@@ -84,6 +94,8 @@ def adapted(
     A caller that has a cheaper way to apply one half of the update leaves that half out.
     """
     y, low = _adapted(x, projection.weight, down, low, up)
+    if projection.update and projection.update.gains is not None:
+        y = (y * projection.update.gains).astype(y.dtype)
     return y if projection.bias is None else y + projection.bias, low
 
 

@@ -26,7 +26,7 @@ def gated_mlp(
     """`down(activation(gate(x)) * up(x))`."""
     first, second = gate_up.update, down.update
     alike = first and second and first.up.shape[-1] == second.up.shape[-1] <= _LARGEST_FUSED_RANK
-    if not (alike and first and first.is_plain):
+    if not (alike and first and second and first.is_plain and second.is_plain):
         return project(gate(project(x, gate_up), None, activation)[0], down)[:, 0]
     in_fp8 = all(fp8.multiplies(x, p.weight) and p.bias is None for p in (gate_up, down))
     xla = functools.partial(_with_adapters, activation)

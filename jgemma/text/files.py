@@ -1,6 +1,7 @@
 """The settings and chat templates that a checkpoint keeps beside its vocabulary."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise JGemmaError(f"{path} should hold a JSON object.")
     return value
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

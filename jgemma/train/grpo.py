@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgemma.data import Batch
 from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder, Recompute
 from jgemma.train.sft import token_scores
@@ -19,7 +20,7 @@ def policy_loss(
 ) -> Any:
     """`batch.values` holds each token's advantage, and then the reference's log-probability."""
     scores, (advantages, reference) = (
-        token_scores(decoder, batch, recompute),
+        token_scores(decoder, batch, recompute, shared=True),
         jnp.unstack(batch.values, axis=-1),
     )
     # The policy is the one that drew the samples, so this ratio is 1 and is never clipped.
@@ -27,6 +28,26 @@ def policy_loss(
     if beta:
         terms += beta * (jnp.exp(reference - scores) - (reference - scores) - 1)
     return jnp.where(batch.labels >= 0, terms, 0).sum(), jnp.sum(batch.labels >= 0)
+
+
+def grouped(
+    prompts: Sequence[np.ndarray],
+    replies: Sequence[Sequence[list[int]]],
+    values: np.ndarray,
+    length: int,
+) -> Batch:
+    """A row for each prompt: all but its last token, and then each reply after that token."""
+    tokens, positions, segments = np.zeros((3, len(prompts), length), np.int32)
+    labels, spread = np.full_like(tokens, -1), np.zeros(tokens.shape, np.float32)
+    for row, (prompt, group) in enumerate(zip(prompts, replies, strict=True)):
+        shared = end = len(prompt) - 1
+        tokens[row, :end], positions[row, :end], segments[row, :end] = prompt[:-1], range(end), 1
+        for sample, reply in enumerate(group):
+            at = row, slice(end, end := end + len(reply))
+            tokens[at], labels[at] = [prompt[-1], *reply[:-1]], reply
+            positions[at], segments[at] = range(shared, shared + len(reply)), sample + 2
+            spread[at] = values[row, sample]
+    return Batch(tokens, positions, segments, labels, values=spread)
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:

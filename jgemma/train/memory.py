@@ -21,6 +21,8 @@ def tree_bytes(tree: Any) -> int:
 
 def _local_size(array: Any) -> int:
     where = getattr(array, "sharding", None)
+    if getattr(where, "memory_kind", None) == "pinned_host":
+        return 0
     return array.size if where is None else math.prod(where.shard_shape(array.shape))
 
 
@@ -54,7 +56,7 @@ class Footprint:
         if recompute.offload_tables:
             logits, absent = (
                 logits + table,
-                sum(x.get_value().size for x in self.decoder.tables) // self.tensor,
+                sum(_local_size(x.get_value()) for x in self.decoder.tables),
             )
         if self.quantized == "fp8" and self.fused:
             logits += table * 3 // 4  # Two fp8 copies of the head, less what the slopes save.

@@ -1,5 +1,6 @@
 """Giving a decoder what a run's settings say is to be trained."""
 
+import functools
 import math
 import re
 
@@ -7,20 +8,25 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jgemma import lora, sharding
+from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import names
 from jgemma.modules import Decoder, layout
-from jgemma.train.settings import Settings
+from jgemma.train.settings import CANCELLED_STARTS, Settings
 
 DEFAULT_RANK = 16
 _TABLES = {"embed_tokens", "lm_head"}
 
 
-def prepared(decoder: Decoder, settings: Settings) -> Decoder:
+def prepared(decoder: Decoder, settings: Settings, has_new_tokens: bool = False) -> Decoder:
     if settings.full:
         return _all_unfrozen(decoder)
     if not lora.split(decoder)[0]:
-        return _with_modules(_with_adapters(decoder, settings), list(settings.modules or ()))
+        modules = list(settings.modules or ())
+        if has_new_tokens and not _TABLES & {*modules, *(settings.targets or ())}:
+            say("Training the embedding and the head too, for the new tokens.")
+            modules += sorted(_TABLES)
+        return _with_modules(_with_adapters(decoder, settings), modules)
     if given := settings.adapter_choices:
         raise JGemmaError(
             f"This model is being trained in a way that fixes {given[0]}. Leave it out to go on, "
@@ -44,7 +50,7 @@ def _with_adapters(decoder: Decoder, settings: Settings) -> Decoder:
     rank, depth = settings.rank or DEFAULT_RANK, len(decoder.layers)
     alpha = (settings.alpha or rank) * (math.sqrt(rank) if settings.rslora else 1)
     layers = range(depth)[-settings.last_layers :] if settings.last_layers else settings.layers
-    halves = 2 if settings.init == "pissa" else 1
+    halves = 2 if settings.init in CANCELLED_STARTS else 1
     return lora.add(
         decoder,
         halves * rank,
@@ -52,8 +58,17 @@ def _with_adapters(decoder: Decoder, settings: Settings) -> Decoder:
         settings.targets,
         settings.seed,
         layers=layers,
+        where=functools.partial(_is_switched_on, set(settings.tune or ())),
         init="gaussian" if settings.init == "gaussian" else "uniform",
     )
+
+
+def _is_switched_on(tune: set[str], name: str) -> bool:
+    """Naming neither attention nor mlp is naming both. The usual side is language."""
+    side = "vision" if name.startswith(names.TOWER) else "language"
+    kind = "attention" if ".self_attn." in name else "mlp"
+    sides, kinds = tune & {"vision", "language"}, tune & {"attention", "mlp"}
+    return side in (sides or {"language"}) and kind in (kinds or {kind})
 
 
 def _with_modules(decoder: Decoder, wanted: list[str]) -> Decoder:

@@ -195,6 +195,7 @@ def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
         "another base model": manifest["base"]["fingerprint"],
         "another quantize setting": manifest["base"]["quantize"],
         "another context": manifest["base"]["extended"],
+        "other new tokens": list(manifest["base"].get("new_tokens") or ()),
         **settings,
         "other adapters": manifest["adapters"],
         "other trained weights": manifest["weights"],

@@ -43,11 +43,14 @@ _LEAST = {
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "method": ("sft", "dpo", "grpo", "classify"),
     "schedule": ("linear", "cosine", "constant"),
-    "init": (None, "uniform", "gaussian", "pissa", "loftq"),
+    "init": (None, "uniform", "gaussian", "pissa", "corda", "loftq"),
     "qat": (None, "int8", "int4", "fp8"),
     "dpo_loss": ("sigmoid", "ipo", "sigmoid_norm"),
-    **dict.fromkeys(("packing", "full", "rslora", "keep_best", "tensorboard"), (True, False)),
+    **dict.fromkeys(
+        ("packing", "full", "rslora", "dora", "keep_best", "tensorboard"), (True, False)
+    ),
 }
+_SWITCHES = ("vision", "language", "attention", "mlp")
 _ONLY_FOR: dict[str, tuple[str, ...]] = {"beta": ("dpo", "grpo"), "dpo_loss": ("dpo",)}
 _ONLY_FOR |= dict.fromkeys(("rewards", "samples", "max_new_tokens"), ("grpo",))
 
@@ -60,9 +63,11 @@ class Settings:
     rank: int | None = None
     alpha: float | None = None
     targets: Sequence[str] | None = None
+    tune: Sequence[str] | None = None
     layers: Sequence[int] | None = None
     last_layers: int | None = None
     rslora: bool = False
+    dora: bool = False
     init: str | None = None
     dropout: float = 0.0
     modules: Sequence[str] | None = None
@@ -102,7 +107,18 @@ class Settings:
     @property
     def adapter_choices(self) -> list[str]:
         """The settings that were given and that shape new adapters."""
-        names = "rank", "alpha", "targets", "layers", "last_layers", "rslora", "init", "modules"
+        names = (
+            "rank",
+            "alpha",
+            "targets",
+            "tune",
+            "layers",
+            "last_layers",
+            "rslora",
+            "dora",
+            "init",
+            "modules",
+        )
         return [name for name in names if getattr(self, name)]
 
     @property
@@ -148,7 +164,7 @@ class Settings:
         values = {name: value for name, value in given.items() if value is not None}
         for name in values.keys() & _LEAST.keys():
             values[name] = _number(name, values[name])
-        for name in values.keys() & {"targets", "modules"}:
+        for name in values.keys() & {"targets", "modules", "tune"}:
             values[name] = _names(name, values[name])
         for name in values.keys() & {"rewards", "callbacks"}:
             values[name] = (
@@ -186,6 +202,12 @@ class Settings:
                 )
         if self.full and (extra := self.adapter_choices + ["dropout"] * bool(self.dropout)):
             raise JGemmaError(f"full trains every weight and no adapters, so leave {extra[0]} out.")
+        for name in set(self.tune or ()) - set(_SWITCHES):
+            raise JGemmaError(f"tune takes {', '.join(_SWITCHES)}; not {name!r}.")
+        if "vision" in (self.tune or ()) and self.method != "sft":
+            raise JGemmaError("Only supervised tuning takes images, so leave vision out of tune.")
+        if self.init == "corda" and self.method == "grpo":
+            raise JGemmaError("CorDA starts from the replies in the data, and GRPO's has none.")
         if self.qat and self.dropout:
             raise JGemmaError("qat rounds the adapters into the weights, so leave dropout out.")
         if self.method == "grpo" and not self.rewards:

@@ -19,7 +19,12 @@ def next_token_loss(
     return -scores.sum(), jnp.sum(batch.labels >= 0)
 
 
-def token_scores(decoder: Decoder, batch: Any, recompute: Recompute | None = None) -> Array:
+def token_scores(
+    decoder: Decoder, batch: Any, recompute: Recompute | None = None, *, shared: bool = False
+) -> Array:
     """The log-probability of each label, and zero where there is none."""
-    hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute, batch.embeddings)
+    seen = batch.embeddings
+    if batch.images is not None:
+        seen = decoder.vision_tower.embeddings(batch.images, decoder.mesh)
+    hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute, seen, shared)
     return decoder.log_probs(hidden, batch.labels, recompute.logit_rows if recompute else None)

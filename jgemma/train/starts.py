@@ -15,8 +15,7 @@ from jgemma import lora
 from jgemma.errors import JGemmaError
 from jgemma.formats import factors, names, opening
 from jgemma.formats.source import Source
-from jgemma.modules import Decoder
-from jgemma.ops.quantized import dense
+from jgemma.modules import Decoder, Linear
 
 
 def started(decoder: Decoder, init: str | None, source: Source | None) -> Decoder:
@@ -29,22 +28,28 @@ def started(decoder: Decoder, init: str | None, source: Source | None) -> Decode
         stored, config = opening.reopen(source)
         naming = names.Naming.of(stored.tensors, tied=config.tied_head)
     found = factors.extract(decoder)
-    for name, linear, part in (x for x in lora.projections(decoder) if x[0] in found):
-        held = dense(linear.weight.get_value())[..., linear.slots(part), :, :]
-        matrix = held.reshape(linear.part_shape(part)).astype(jnp.float32)
-        rank, alpha = found[name].rank, found[name].alpha
+    for name, linear, part in lora.adapted_linears(decoder, init):
+        matrix, (rank, alpha) = matrix_of(linear, part), (found[name].rank, found[name].alpha)
         if init == "loftq":
             matrix = jnp.asarray(stored.read(naming(f"{name}.weight")), jnp.float32) - matrix
-        wanted = rank // 2 if init == "pissa" else rank
-        if wanted > min(matrix.shape) or not matrix.any():
-            raise JGemmaError(
-                f"{init} finds no {wanted} directions in {name}. Choose another init."
-            )
+        wanted = directions(rank // 2 if init == "pissa" else rank, matrix, name, init)
         a, b = jax.device_get(_principal(matrix * rank / alpha, wanted))
-        if init == "pissa":
-            a, b = np.vstack([a, a]), np.hstack([b, -b])
-        found[name] = factors.Factors(a, b, alpha)
+        found[name] = cancelled(a, b, alpha) if init == "pissa" else factors.Factors(a, b, alpha)
     return factors.attach(decoder, found)
+
+
+def matrix_of(linear: Linear, part: str) -> Array:
+    return linear.matrix(part).astype(jnp.float32)
+
+
+def directions(wanted: int, matrix: Array, name: str, init: str) -> int:
+    if wanted > min(matrix.shape) or not matrix.any():
+        raise JGemmaError(f"{init} finds no {wanted} directions in {name}. Choose another init.")
+    return wanted
+
+
+def cancelled(a: np.ndarray, b: np.ndarray, alpha: float) -> factors.Factors:
+    return factors.Factors(np.vstack([a, a]), np.hstack([b, -b]), alpha)
 
 
 @functools.partial(jax.jit, static_argnames="rank")

@@ -48,7 +48,8 @@ class Tuner:
         self._loss, self._optimizer = loss, Optimizer.of(settings)
         self._stacked = lora.Stacked.of(decoder)
         self._holders: list[Any] = [decoder, self._stacked.base, *sharing]
-        self._offloaded = 0
+        self._homes: list[str] = []
+        """Where the tables were, if they have been moved."""
         self.layout = self._stacked.layout
         self.unfrozen = [
             name for name, x in lora.base_weights(decoder).items() if lora.UNFROZEN((), x)
@@ -61,7 +62,8 @@ class Tuner:
     def compile(self, plan: planner.Plan, like: Any = None) -> int:
         """Build the step for batches `like` one, or of text, and return the bytes it needs."""
         if plan.recompute.offload_tables:
-            self._offloaded = self._move_tables("pinned_host")
+            self._homes = self._homes or [x.sharding.memory_kind for x in self._decoder.tables]
+            self._move_tables(["pinned_host"] * len(self._homes))
         rows: Any = jax.ShapeDtypeStruct((plan.batch_size, plan.length), jnp.int32)
         settings, layout = self._settings, (*self._layout, sharding.on(self._decoder.mesh))
         recipe = (
@@ -80,11 +82,7 @@ class Tuner:
             self._seeded(like or Batch(*[rows] * 4), 0),
         )
         self._step = program_cache.compiled(_step_for, recipe, *arguments)
-        return (
-            tree_bytes(arguments)
-            - self._offloaded
-            + self._step.memory_analysis().temp_size_in_bytes
-        )
+        return tree_bytes(arguments) + self._step.memory_analysis().temp_size_in_bytes
 
     def fit(self, batch_size: int, length: int, like: Any = None) -> planner.Plan:
         """Compile the fastest plan that fits. The compiler has the last word on what does."""
@@ -123,19 +121,22 @@ class Tuner:
         return lora.rounded(lora.merge(self.trainable, self._frozen).unstack(), self._settings.qat)
 
     def close(self) -> None:
-        if self._offloaded:
-            self._move_tables("device")
-            self._offloaded = 0
+        if self._homes:
+            self._move_tables(self._homes)
+            self._homes = []
 
-    def _move_tables(self, memory: str) -> int:
-        """Put the embedding and the head in that kind of memory, and return their size."""
+    def _move_tables(self, kinds: list[str]) -> None:
+        """Put the embedding and the head in these kinds of memory."""
         tables = [table.get_value() for table in self._decoder.tables]
-        moved = jax.device_put(tables, [x.sharding.with_memory_kind(memory) for x in tables])
+        moved = jax.device_put(
+            tables,
+            [x.sharding.with_memory_kind(kind) for x, kind in zip(tables, kinds, strict=True)],
+        )
         for holder in self._holders:
             for table, value in zip(holder.tables, moved, strict=True):
                 table.set_value(value)
         self._frozen = lora.split(self._stacked)[1]
-        return tree_bytes(jax.block_until_ready(moved))
+        jax.block_until_ready(moved)
 
 
 def _step_for(

@@ -1,5 +1,1 @@
-"""The vision towers, which turn an image into embeddings for the decoder. They are frozen."""
-
-from jgemma.vision.eye import Eye
-
-__all__ = ["Eye"]
+"""The vision towers, which turn an image into embeddings for the decoder."""

@@ -91,11 +91,15 @@ def patches(vision: Vision, w: Weights, patches: Array, places: Array, count: Ar
 
 
 def _layers(layer: Callable[[Array, Weights], Array], x: Array, w: Weights) -> Array:
-    return jax.lax.scan(lambda x, each: (layer(x, each), None), x, w["layers"])[0]
+    return jax.lax.scan(lambda x, each: (jax.checkpoint(layer)(x, each), None), x, w["layers"])[0]
 
 
 def _linear(w: Weights, name: str, x: Array) -> Array:
-    return einsum("ni,oi->no", x, w[f"{name}.weight"]) + w.get(f"{name}.bias", 0)
+    y = einsum("ni,oi->no", x, w[f"{name}.weight"]) + w.get(f"{name}.bias", 0)
+    if f"{(part := name.removesuffix('.linear'))}.a" not in w:
+        return y
+    a, b = (w[f"{part}.{half}"].astype(x.dtype) for half in "ab")
+    return y + einsum("nr,ro->no", einsum("ni,ri->nr", x, a), b)
 
 
 def _clipped(w: Weights, name: str, x: Array) -> Array:

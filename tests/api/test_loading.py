@@ -8,7 +8,7 @@ import torch
 
 import jgemma
 from jgemma import JGemmaError
-from jgemma.api.loading import load_config, load_tokenizer
+from jgemma.api.finding import Found
 from jgemma.formats import checkpoint, safetensors, streaming
 from tests.formats import folders
 from tests.formats.folders import EMBEDDING, K_PROJ, edit_json, rewrite, save
@@ -133,15 +133,15 @@ def test_tokenizer_is_optional(folder):
     assert jgemma.load(folder).tokenizer.has_chat
     (folder / "tokenizer.json").unlink()
     assert jgemma.load(folder).tokenizer is None
-    assert load_tokenizer(folder) is None
+    assert Found(folder).tokenizer() is None
 
 
 def test_config_and_tokenizer_need_no_weights_and_no_jax(folder):
     (folder / "model.safetensors").unlink()
-    assert load_config(folder, max_length=9).context_length == 9
+    assert Found(folder, max_length=9).config.context_length == 9
     script = (
-        "import sys; from jgemma.api.loading import *\n"
-        "assert load_config(sys.argv[1]) and load_tokenizer(sys.argv[1]).has_chat\n"
+        "import sys; from jgemma.api.finding import Found\n"
+        "assert Found(sys.argv[1]).config and Found(sys.argv[1]).tokenizer().has_chat\n"
         "assert 'jax' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, folder], check=True)

@@ -15,11 +15,14 @@ import trl
 import jgemma
 from jgemma import JGemmaError, lora
 from jgemma.api import evaluation
-from jgemma.data import Batch, batches, pack, tasks
+from jgemma.data import batches, pack, tasks
 from jgemma.formats import factors
 from jgemma.train import dpo, grpo
+from jgemma.train.sft import token_scores
+from tests import tiny
 from tests.api.test_finetuning import logged
 from tests.cli.test_commands import run
+from tests.decode.checks import ids
 from tests.formats import folders
 from tests.text.tiny import write_tokenizer
 
@@ -102,16 +105,26 @@ def test_grpo_loss_and_gradients_match_trl(plain, tmp_path):
     trainer.current_gradient_accumulation_steps = 1
     their_loss = trainer.compute_loss(trainer.model, inputs)
 
-    tokens = np.int32(torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1))
-    around = [(0, 0), (inputs["prompt_ids"].shape[1] - 1, 1)]
-    scored, reference = (
-        np.pad(inputs[x], around) for x in ("completion_mask", "ref_per_token_logps")
-    )
-    values = np.stack(np.broadcast_arrays(grpo.advantages(rewards).T, reference), -1)
-    batch = Batch(tokens, None, None, np.where(scored, np.roll(tokens, -1), -1), values=values)
+    kept = inputs["completion_mask"].bool()
+    replies = [ids[mask].tolist() for ids, mask in zip(inputs["completion_ids"], kept, strict=True)]
+    batch = grpo.grouped([inputs["prompt_ids"][0].numpy()], [replies], grpo.advantages(rewards), 48)
+    reference = np.zeros_like(batch.values)
+    reference[batch.labels >= 0] = inputs["ref_per_token_logps"][kept]
+    batch = batch._replace(values=np.stack([batch.values, reference], -1))
     assert_same(
         ours.decoder, lambda x: grpo.policy_loss(x, batch, beta=0.2), their_loss, trainer.model
     )
+
+
+def test_a_shared_prompt_scores_as_a_repeated_one_past_the_window():
+    decoder, prompt, replies = tiny.decoder("gemma4_text"), ids(13), [ids(3, 1), ids(11, 2)]
+    batch = grpo.grouped([np.array(prompt)], [replies], np.zeros((1, 2)), 32)
+    shared = jax.jit(token_scores, static_argnames="shared")(decoder, batch, shared=True)
+    alone = jax.nn.log_softmax(
+        jgemma.Model(decoder)([(prompt + x + [0] * 8)[:24] for x in replies])
+    )
+    want = [alone[row, 12 + n, id] for row, x in enumerate(replies) for n, id in enumerate(x)]
+    np.testing.assert_allclose(shared[batch.labels >= 0], want, atol=1e-4)
 
 
 def test_dpo_from_an_adapter_starts_at_ln_2_and_learns(model, tmp_path, capsys):

@@ -37,7 +37,7 @@ def adapters(model, **settings):
 def test_choosing_and_scaling_adapters(model):
     assert list(adapters(model, targets="up_proj", last_layers=1)) == ["layers.1.mlp.up_proj"]
     assert len(adapters(model, targets=r".*\.[qk]_proj", layers="0")) == 2
-    a, _, alpha = adapters(model, rank=16, alpha=8, rslora=True, init="gaussian")[
+    a, _, alpha, _ = adapters(model, rank=16, alpha=8, rslora=True, init="gaussian")[
         "layers.0.mlp.up_proj"
     ]
     assert (alpha / 16, a.std()) == (8 / math.sqrt(16), pytest.approx(1 / 16, rel=0.1))
@@ -147,7 +147,7 @@ def test_pissa_starts_as_pefts_and_exports_as_a_plain_adapter(model, tmp_path):
     )
     theirs = peft.get_peft_model(folders.in_transformers(model.source.folder), config)
     start = theirs.model.model.layers[0].self_attn.v_proj.get_delta_weight("default").detach()
-    a, b, alpha = factors.extract(tuned.decoder)["layers.0.self_attn.v_proj"]
+    a, b, alpha, _ = factors.extract(tuned.decoder)["layers.0.self_attn.v_proj"]
     np.testing.assert_allclose(-alpha / 8 * b[:, 4:] @ a[4:], start, atol=1e-4)
     assert np.abs(a[:4] - a[4:]).max() > 0.01
     out = jgemma.export(tuned, tmp_path / "adapter", format="peft")

@@ -10,7 +10,7 @@ from huggingface_hub import errors
 
 import jgemma
 from jgemma import JGemmaError
-from jgemma.api.loading import load_config, load_tokenizer
+from jgemma.api.finding import Found
 from tests.formats import folders
 
 COMMIT = "c" * 40
@@ -61,8 +61,8 @@ def test_downloads_only_what_is_needed_from_one_commit(hub):
 
 
 def test_config_and_tokenizer_download_no_weights(hub):
-    assert load_config("org/tiny").family == "gemma2"
-    assert load_tokenizer("org/tiny").has_chat
+    assert Found("org/tiny").config.family == "gemma2"
+    assert Found("org/tiny").tokenizer().has_chat
     assert not list(hub.cache.glob("model*"))
 
 

@@ -61,6 +61,7 @@ def test_mixed_ranks_and_alphas_in_some_layers(base, tmp_path):
     ("family", "options"),
     [
         ("gemma3", {}),
+        ("gemma2", {"use_dora": True}),
         (
             "llama",
             {
@@ -76,12 +77,6 @@ def test_adapters_made_by_peft(tmp_path, family, options):
     folders.assert_same_logits(jgemma.load(tmp_path / "out"), theirs)
 
 
-def test_trained_tower_adapters_are_not_dropped(tmp_path):
-    made_by_peft(folders.save(tmp_path / "base", "gemma3"), tmp_path / "out", towers=True)
-    with pytest.raises(JGemmaError, match=r"vision_tower.* matches no"):
-        jgemma.load(tmp_path / "out")
-
-
 def test_the_adapters_own_tokenizer_is_used_and_kept(adapter, tmp_path):
     write_tokenizer(adapter, extra_control=["<tool>"])
     model = jgemma.load(adapter)
@@ -92,10 +87,10 @@ def test_the_adapters_own_tokenizer_is_used_and_kept(adapter, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_dora": True}, "use_dora is true"),
-        ({"bias": "all"}, "bias is"),
+        ({"use_dora": True}, "lacks.*lora_magnitude_vector"),
+        ({"lora_bias": True}, "lora_bias is"),
         ({"peft_type": "IA3"}, "peft_type is"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save is"),
+        ({"modules_to_save": ["lm_head"]}, "lacks the tensors of lm_head"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is"),
         ({"not_invented_yet": 2}, "not_invented_yet is"),
         ({"r": 8}, "rank 8"),

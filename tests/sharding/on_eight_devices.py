@@ -13,7 +13,8 @@ import jgemma
 from jgemma import JGemmaError, lora, sharding
 from jgemma.formats import safetensors
 from jgemma.modules import layout
-from jgemma.train import Recompute, make_step, next_token_loss
+from jgemma.train import Recompute, grpo, make_step, next_token_loss
+from jgemma.train.sft import token_scores
 from tests import tiny
 from tests.api.test_finetuning import ROWS, logged
 from tests.decode.checks import ids
@@ -68,6 +69,27 @@ def test_gradients_of_every_weight_with_recomputation(family):
     decoder = lora.unfreeze(tiny.decoder(family))
     split = layout.shard(decoder, sharding.make_mesh("fsdp=2,sequence=2,tensor=2"))
     assert_same(gradients(split, Recompute(1, mlp_tile=10)), gradients(decoder))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text-experts"])
+def test_other_adapters_and_a_shared_prompt(family):
+    others = ["embed_tokens", "lm_head", "gate_up_proj", "down_proj"]
+    decoder = lora.add(
+        tiny.decoder(family), 2, targets=["k_proj", "o_proj"] if family == "llama" else others
+    )
+    trained, frozen = lora.split(lora.with_magnitudes(decoder) if family == "llama" else decoder)
+    decoder = lora.merge(jax.tree.map(lambda x: x + 0.02, trained), frozen)
+    batch = grpo.grouped([np.array(ids(12))], [[ids(3), ids(9)]], np.ones((1, 2)), 27)
+
+    def gradient(decoder):
+        trained, frozen = lora.split(decoder)
+        scores = jax.grad(
+            lambda x, rest: token_scores(lora.merge(x, rest), batch, shared=True).sum()
+        )
+        return jax.tree.leaves(jax.jit(scores)(trained, frozen))
+
+    split = layout.shard(decoder, sharding.make_mesh("fsdp=2,sequence=2,tensor=2"))
+    assert_same(gradient(split), gradient(decoder))
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8", "fp8"])

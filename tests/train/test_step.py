@@ -70,7 +70,7 @@ def test_loss_and_gradients_match_peft(family, targets, tmp_path):
     assert (metrics.loss, metrics.terms) == (pytest.approx(loss.item(), abs=1e-5), 35)
     expected = {name: p.grad for name, p in theirs.named_parameters() if p.requires_grad}
     assert len(expected) == 2 * len(ours)
-    for name, (a, b, _) in ours.items():
+    for name, (a, b, *_) in ours.items():
         for half, grad in {"A": a, "B": b}.items():
             want = expected[f"base_model.model.model.{name}.lora_{half}.default.weight"].numpy()
             np.testing.assert_allclose(grad, want, atol=1e-4 * np.abs(want).max(), rtol=0)

@@ -5,6 +5,7 @@ import io
 import json
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -13,6 +14,7 @@ from transformers.models.gemma4_unified import modeling_gemma4_unified as unifie
 
 import jgemma
 from jgemma import JGemmaError, data
+from jgemma.formats import factors
 from jgemma.serve.service import Service
 from jgemma.text import Tokenizer, pictures
 from tests import tiny
@@ -225,3 +227,38 @@ def test_the_server_takes_data_urls_and_no_files(model, tmp_path):
         with pytest.raises(openai.BadRequestError, match="data URL"):
             ask(str(tmp_path / "own.png"))
     service.worker.stop()
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-e"])
+def test_a_tuned_tower_gives_its_results_in_peft_and_merged(name, tmp_path):
+    model, theirs, processor = build(tmp_path / "base", name)
+    rows = [
+        {"messages": [*asking(*IMAGES[:n]), {"role": "assistant", "content": "A cat."}]}
+        for n in range(3)
+    ]
+    settings = {"tune": "vision,attention", "steps": 2, "batch_size": 2, "learning_rate": 0.05}
+    tuned = jgemma.finetune(model, rows, out=tmp_path / "run", **settings)
+    found = factors.extract(tuned.decoder)
+    assert all(x.startswith("vision_tower.") and ".self_attn." in x for x in found)
+    assert all(x.b.any() for x in found.values())
+
+    loaded, example = (
+        jgemma.load(tmp_path / "run", dtype="float32"),
+        data.prepare(rows[2:], model.tokenizer, max_length=256)[0],
+    )
+    loss = jgemma.evaluate(loaded, rows[2:])["loss"]
+    assert abs(loss - jgemma.evaluate(model, rows[2:])["loss"]) > 1e-3
+    merged = type(theirs).from_pretrained(
+        jgemma.export(loaded, tmp_path / "hf"), attn_implementation="eager"
+    )
+    in_peft = peft.PeftModel.from_pretrained(
+        theirs, jgemma.export(loaded, tmp_path / "peft", format="peft")
+    )
+    for reference in (merged, in_peft):
+        scores = their_log_probs(model, reference, processor, example.tokens, IMAGES)
+        places = np.flatnonzero(example.scored)
+        assert loss == pytest.approx(-scores[places - 1, example.tokens[places]].mean(), abs=1e-4)
+    in_peft.save_pretrained(tmp_path / "again")
+    again = jgemma.load(tmp_path / "base", adapter=tmp_path / "again", dtype="float32")
+    reply = jgemma.generate(again, asking(*IMAGES), max_new_tokens=1, top_logprobs=1, temperature=0)
+    assert reply.logprobs[0] == pytest.approx(scores[places[0] - 1].max(), abs=1e-4)

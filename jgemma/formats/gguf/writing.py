@@ -122,7 +122,9 @@ def _kind_for(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
 
 def write_adapter(path: Path, adapters: Mapping[str, Factors], config: Config) -> None:
     entries: dict[str, _Entry] = {}
-    for name, (a, b, alpha) in adapters.items():
+    for name, (a, b, alpha, magnitude) in adapters.items():
+        if magnitude is not None or not name.startswith("layers.") or ".experts." in name:
+            raise JGemmaError(f'A GGUF adapter has no place for that of {name}. Use format="gguf".')
         place = place_of(f"{name}.weight", config)
         b = b[np.argsort(place.rows_there(np.arange(len(b))))] * np.float32(alpha / len(a))
         entries |= {f"{place.name}.lora_a": _whole(a), f"{place.name}.lora_b": _whole(b)}

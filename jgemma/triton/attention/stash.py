@@ -1,6 +1,6 @@
 """dK and dV as plain matrix products, from tiles of P and dS that the dQ kernel leaves behind.
 
-With heads of 256 that is two matmuls in place of five, and it pays for the trip through memory.
+With heads of 256 and up that is two matmuls in place of five, worth the trip through memory.
 The stash is `[B * H * S / 128, T, 128]`; only tiles in the plan are written and read. It is
 quadratic, so it is used only up to a fixed size, and lives only during one layer's backward pass.
 """
@@ -19,6 +19,7 @@ from jgemma.triton.attention.tiles import Tile, constants, load, on_hopper, tile
 from jgemma.triton.launch import launch
 
 LARGEST_BYTES = 2 << 30
+_WIDTH = 256  # A program takes this much of a head.
 _TILE = Tile(queries=64, keys=BLOCK.value, warps=8, stages=3)
 
 
@@ -30,19 +31,22 @@ def buffer(q: Array, k: Array) -> jax.ShapeDtypeStruct:
 
 
 def pays(q: Array, k: Array) -> bool:
-    return on_hopper() and q.shape[3] == 256 and 4 * math.prod(buffer(q, k).shape) <= LARGEST_BYTES
+    return (
+        on_hopper() and q.shape[3] >= _WIDTH and 4 * math.prod(buffer(q, k).shape) <= LARGEST_BYTES
+    )
 
 
 def key_gradients(
     q: Array, k: Array, d_out: Array, p: Array, ds: Array, key_plan: Array, scale: float
 ) -> tuple[Array, Array]:
-    batch, keys, kv_heads, _ = k.shape
+    batch, keys, kv_heads, size = k.shape
     return launch(
         attention_dkv_from_stash,
-        *(tiled(x, _TILE.queries) for x in (ds, q, p, d_out)),
+        *(tiled(x, _TILE.queries, min(x.shape[-1], _WIDTH)) for x in (ds, q, p, d_out)),
         key_plan,
         outputs=(k, k),
-        grid=(2 * kv_heads, keys // _TILE.keys, batch),
+        grid=(2 * kv_heads * size // _WIDTH, keys // _TILE.keys, batch),
+        W=_WIDTH,
         **constants(q, k, _TILE, scale, None),
     )
 
@@ -97,22 +101,25 @@ def attention_dkv_from_stash(
     N: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    W: tl.constexpr,
 ) -> None:
     """Even programs give a block of dK, and odd ones of dV, summed over the heads of a group."""
     GROUP: tl.constexpr = H // KV
-    kv_head, block, batch = tl.program_id(0) // 2, tl.program_id(1), tl.program_id(2)
+    PARTS: tl.constexpr = D // W
+    part = tl.program_id(0) // 2 % PARTS
+    kv_head, block, batch = tl.program_id(0) // (2 * PARTS), tl.program_id(1), tl.program_id(2)
     slot, kind = batch * S + block * BLOCK, tl.program_id(0) % 2
     first, stop, _, _ = plan.read(Plan, slot)
-    total = tl.zeros([BLOCK, D], tl.float32)
+    total = tl.zeros([BLOCK, W], tl.float32)
     # One loop is empty. As the branches of an `if`, each may get shared memory of its own.
     for KIND in tl.static_range(2):
         for step in range((stop - first) // M * GROUP * (kind == KIND)):
             query, head = stop - M - step // GROUP * M, kv_head * GROUP + step % GROUP
             row = ((batch * H + head) * (S // BLOCK) + block) * T + query
             tile = load(P if KIND else DS, row, 0, M, 1, BLOCK)
-            x = load(DOut if KIND else Q, batch * T + query, head, M, H, D)
+            x = load(DOut if KIND else Q, batch * T + query, head * PARTS + part, M, H * PARTS, W)
             total = tl.dot(tile.T, x, total)
     slots = slot + _unshuffled(tl.arange(0, BLOCK))
     Out = DV if kind else DK
-    pointers = Out + (slots[:, None] * KV + kv_head) * D + tl.arange(0, D)[None, :]
+    pointers = Out + (slots[:, None] * KV + kv_head) * D + part * W + tl.arange(0, W)[None, :]
     tl.store(pointers, (total * tl.where(kind == 0, SCALE, 1.0)).to(tl.bfloat16))

@@ -39,7 +39,7 @@ _HOPPER = {
     64: Tiling(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2)),
     128: Tiling(Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),
     256: Tiling(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3)),
-    512: Tiling(Tile(64, 32, 8, 2), Tile(64, 16, 8, 2), Tile(16, 64, 8, 2)),
+    512: Tiling(Tile(64, 32, 8, 2), Tile(64, 32, 8, 1), Tile(16, 64, 8, 2)),
 }
 _SMALL = {
     64: Tiling(Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
@@ -70,12 +70,12 @@ def constants(q: Array, k: Array, tile: Tile, scale: float, cap: float | None) -
     return {**sizes, **tiles, "SCALE": scale, "CAP": cap}
 
 
-def tiled(x: Array, rows: int) -> Any:
+def tiled(x: Array, rows: int, width: int | None = None) -> Any:
     """`x` as an operand that `load` reads in tiles of `rows` by one head, by TMA on Hopper."""
     matrix = x.reshape(x.shape[0] * x.shape[1], -1)
     if not on_hopper():
         return matrix
-    return jax_triton.TensorDescriptor.from_array(matrix, (rows, x.shape[-1]))
+    return jax_triton.TensorDescriptor.from_array(matrix, (rows, width or x.shape[-1]))
 
 
 @triton.jit
