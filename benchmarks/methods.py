@@ -7,6 +7,7 @@ prompts of about 128 tokens, with 8 replies each. Adapters have rank 16. A short
 the figure is the median step of the next.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -18,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import contest
-from benchmarks.trainers import TARGETS, unsloth_model
+from benchmarks.trainers import TARGETS, few_layers, unsloth_model
 from benchmarks.workload import checkpoint, config_json
 
 ROWS, SAMPLES, PROMPT, SIDE = 8, 8, 128, 512
@@ -102,7 +103,8 @@ class Trl:
     def __init__(self, work, **options):
         self.work, self.options = work, options
         self.model, self.tokenizer = self.load(checkpoint(work.model, work.tokenizer))
-        self.seconds(1)
+        with few_layers(self.model) if work.method == "dpo" else contextlib.nullcontext():
+            self.seconds(1)
 
     def load(self, folder):
         import peft
@@ -142,7 +144,7 @@ class Trl:
         if work.method == "dpo":
             make, config = trl.DPOTrainer, trl.DPOConfig
             settings |= {"max_length": SIDE, "pad_to_multiple_of": SIDE}
-            settings |= {"per_device_train_batch_size": ROWS // 2, "gradient_accumulation_steps": 2}
+            settings |= {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": 1}
         else:
             make, config = functools.partial(trl.GRPOTrainer, reward_funcs=reward), trl.GRPOConfig
             settings |= {"num_generations": SAMPLES, "max_completion_length": work.new, "beta": 0.0}

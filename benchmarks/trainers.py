@@ -67,13 +67,22 @@ class Jgemma:
         return (self.device.memory_stats() or {}).get("peak_bytes_in_use")
 
 
+@contextlib.contextmanager
+def few_layers(model):
+    """Enough to compile, in little enough memory to share the card."""
+    decoder = model.get_decoder()
+    layers, decoder.layers = decoder.layers, decoder.layers[:3]
+    yield
+    decoder.layers = layers
+
+
 class _Torch:
     note = ""
 
     def _begin(self, work, model):
         import torch
 
-        self.model, self.decoder = model.train(), model.get_decoder()
+        self.model = model.train()
         self.device = next(model.parameters()).device
         shape = work.rows, work.length
         self.tokens = torch.randint(
@@ -93,19 +102,10 @@ class _Torch:
             self.device.type, enabled=work.dtype == "bfloat16", dtype=torch.bfloat16
         )
         if self.device.type == "cuda":
-            with (
-                self._few_layers()
-            ):  # Enough to compile, in little enough memory to share the card.
+            with few_layers(model):
                 self.step()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-
-    @contextlib.contextmanager
-    def _few_layers(self):
-        layers = self.decoder.layers
-        self.decoder.layers = layers[:3]
-        yield
-        self.decoder.layers = layers
 
     def loss(self):
         return self.model(
