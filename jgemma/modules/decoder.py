@@ -127,7 +127,11 @@ class Decoder(nnx.Module):
         return softcapped(raw, self.config.logit_softcap)
 
     def log_probs(
-        self, hidden: Float[Array, "B T D"], labels: Int[Array, "B T"], chunk: int | None = None
+        self,
+        hidden: Float[Array, "B T D"],
+        labels: Int[Array, "B T"],
+        chunk: int | None = None,
+        only_summed: bool = False,
     ) -> Float[Array, "B T"]:
         """Of each label, with zero where it is negative. `chunk` rows of logits exist at a time."""
         head, in_fp8 = self.tables[-1], self.quantization == "fp8"
@@ -135,6 +139,8 @@ class Decoder(nnx.Module):
             "softcap": self.config.logit_softcap,
             "chunk": chunk,
             "allow_fp8": in_fp8,
+            # On a mesh, a device's first token may be padding, which is cut off before the sum.
+            "only_summed": only_summed and self.mesh is None,
         }
         score: Any = functools.partial(table.log_probs, **options)
         if self.mesh is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.experimental.compute_on import compute_on
+from jax.experimental import compute_on
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -38,9 +38,17 @@ class TableAdapters(Adaptable):
 
 def look_up_on_host(table: Array, tokens: Int[Array, "*N"]) -> Array:
     """Only the rows travel to the device."""
-    with compute_on("device_host"):
-        rows = table.at[jax.device_put(tokens, jax.memory.Space.Host)].get(mode="promise_in_bounds")
-    return jax.device_put(rows, jax.memory.Space.Device)
+    # JAX 0.10 has this function under the first name.
+    elsewhere: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
+    rows = jax.lax.GatherDimensionNumbers((tokens.ndim,), (0,), (0,))
+    take = elsewhere(
+        lambda table, at: jax.lax.gather(
+            table, at, rows, (1, table.shape[1]), mode="promise_in_bounds"
+        ),
+        compute_type="device_host",
+        out_memory_spaces=jax.memory.Space.Device,
+    )
+    return take(table, jax.device_put(tokens[..., None], jax.memory.Space.Host))
 
 
 def look_up(table: nnx.Variable, tokens: Int[Array, "*N"], dtype: DTypeLike) -> Array:

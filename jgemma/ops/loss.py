@@ -31,18 +31,22 @@ def log_probs(
     softcap: float | None = None,
     chunk: int | None = None,
     allow_fp8: bool = False,
+    only_summed: bool = False,
 ) -> Float[Array, "*N"]:
     """The log-probability of each label, in float32; zero where the label is negative.
 
     The work grows with the number of labels, not of positions. When only `hidden` is
     differentiated, each token's gradient is made in the same pass as its value, and with
-    `allow_fp8` that pass runs in fp8 on a card that can.
+    `allow_fp8` that pass runs in fp8 on a card that can. So is the head's gradient if the
+    caller promises that the results are `only_summed`.
     """
     chunk = chunk or (_CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
     flat = jnp.reshape(hidden, (labels.size, -1))
     chunk = min(chunk, labels.size)
     in_fp8 = allow_fp8 and fp8.suits(chunk, head.shape, hidden.dtype)
-    return _log_probs(flat, head, jnp.ravel(labels), softcap, chunk, in_fp8).reshape(labels.shape)
+    return _log_probs(flat, head, jnp.ravel(labels), softcap, chunk, in_fp8, only_summed).reshape(
+        labels.shape
+    )
 
 
 def label_terms(logits: Array, labels: Array, softcap: float | None, slopes: Any) -> Any:
@@ -146,28 +150,34 @@ def _sweep(
     return jax.lax.fori_loop(0, (jnp.sum(labels >= 0) + chunk - 1) // chunk, visit, start)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6))
 def _log_probs(
-    hidden: Array, head: Array, labels: Array, softcap: Any, chunk: int, _: bool
+    hidden: Array, head: Array, labels: Array, softcap: Any, chunk: int, in_fp8: bool, summed: bool
 ) -> Array:
     return _sweep(hidden, head, labels, softcap, chunk)[0]
 
 
 def _forward(
-    hidden: Any, head: Any, labels: Any, softcap: Any, chunk: int, in_fp8: bool
+    hidden: Any, head: Any, labels: Any, softcap: Any, chunk: int, in_fp8: bool, summed: bool
 ) -> tuple[Array, Any]:
     inputs = hidden.value, head.value, labels.value
     frozen = not head.perturbed
+    if summed and not frozen:
+        ones = jnp.ones(labels.value.shape)
+        values, slopes, total = _sweep(*inputs, softcap, chunk, slopes=True, cotangent=ones)
+        return values, (slopes, jnp.asarray(total, head.value.dtype))
     values, slopes, _ = _sweep(*inputs, softcap, chunk, slopes=frozen, in_fp8=in_fp8 and frozen)
     # The head's gradient sums over tokens, so it has to wait for their cotangents.
     return values, (slopes, inputs if head.perturbed else None)
 
 
 def _backward(
-    softcap: Any, chunk: int, in_fp8: bool, saved: Any, cotangent: Array
+    softcap: Any, chunk: int, in_fp8: bool, summed: bool, saved: Any, cotangent: Array
 ) -> tuple[Any, Any, None]:
     (slopes, inputs), to_head = saved, None
-    if inputs is not None:
+    if inputs is not None and summed:
+        to_head = inputs * cotangent[0].astype(inputs.dtype)
+    elif inputs is not None:
         hidden, head, labels = inputs
         _, slopes, total = _sweep(
             hidden, head, labels, softcap, chunk, slopes=True, cotangent=cotangent

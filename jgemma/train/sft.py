@@ -15,16 +15,23 @@ def next_token_loss(
 
     `model` is a `Model` or its decoder.
     """
-    scores = token_scores(getattr(model, "decoder", model), batch, recompute)
+    scores = token_scores(getattr(model, "decoder", model), batch, recompute, only_summed=True)
     return -scores.sum(), jnp.sum(batch.labels >= 0)
 
 
 def token_scores(
-    decoder: Decoder, batch: Any, recompute: Recompute | None = None, *, shared: bool = False
+    decoder: Decoder,
+    batch: Any,
+    recompute: Recompute | None = None,
+    *,
+    shared: bool = False,
+    only_summed: bool = False,
 ) -> Array:
     """The log-probability of each label, and zero where there is none."""
     seen = batch.embeddings
     if batch.images is not None:
         seen = decoder.vision_tower.embeddings(batch.images, decoder.mesh)
     hidden = decoder(batch.tokens, batch.positions, batch.segments, recompute, seen, shared)
-    return decoder.log_probs(hidden, batch.labels, recompute.logit_rows if recompute else None)
+    return decoder.log_probs(
+        hidden, batch.labels, recompute.logit_rows if recompute else None, only_summed
+    )

@@ -20,6 +20,9 @@ import triton.language as tl
 
 from jgemma.triton.glu import activate
 from jgemma.triton.launch import launch
+from jgemma.triton.matvec import lookup_assembly
+
+MIX = True
 
 RUN = tl.constexpr(8)  # The inputs that a thread takes in each step.
 
@@ -30,7 +33,8 @@ class Blocks(NamedTuple):
 
 
 def blocks_for(height: int, width: int, bits: int, normed: bool) -> Blocks:
-    return Blocks(8 if normed else 2, 4 if width < 8192 else 8)
+    """Timed on an H100. Working out the norms is worth sharing among more outputs."""
+    return Blocks(8 if normed else 2, 4 if width < 16384 else 8)
 
 
 @triton.jit
@@ -78,18 +82,32 @@ def _inverse_rms(parts: tl.tuple, WIDTH: tl.constexpr, EPSILON: tl.constexpr) ->
 
 
 @triton.jit
-def _looked_up(words: tl.tensor, x: tl.tensor, Table: tl.tensor) -> tl.tensor:
-    """Each word's eight 4-bit codes times their inputs. A code names the lane with its value."""
+def _looked_up(
+    words: tl.tensor, x: tl.tensor, Table: tl.tensor, PERMUTE: tl.constexpr
+) -> tl.tensor:
+    """Each word's eight 4-bit codes times their inputs.
+
+    A code names the lane that holds its value, or else `PERMUTE` looks it up in registers. The two
+    ways keep different units busy, so steps take turns.
+    """
+    if PERMUTE is not None:
+        pairs = tl.inline_asm_elementwise(
+            PERMUTE, "=&r,=&r,=&r,=&r,r", [words], (tl.int32, tl.int32, tl.int32, tl.int32), True, 1
+        )
     lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
     values = tl.load(Table + lane % 16)
     parts = tl.split(tl.reshape(x, (words.shape[0], 1, 2, 2, 2)))
     total = tl.zeros(words.shape, tl.float32)
     for n in tl.static_range(8):
         part = tl.split(tl.split(parts[n % 2])[n // 2 % 2])[n // 4]
-        codes = words >> 4 * (n ^ 1)
-        total += part * tl.inline_asm_elementwise(
-            "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r", [values, codes], tl.float32, True, 1
-        )
+        if PERMUTE is None:
+            operands = values, words >> 4 * (n ^ 1)
+            total += part * tl.inline_asm_elementwise(
+                "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r", operands, tl.float32, True, 1
+            )
+        else:
+            pair = pairs[n % 2 * 2 + n // 4]
+            total += part * (pair & -65536 if n & 2 else pair << 16).to(tl.float32, bitcast=True)
     return total
 
 
@@ -117,6 +135,7 @@ def vector_product(
     SLOTS: tl.constexpr,
     FIRST: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,
+    PERMUTE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> None:
@@ -173,7 +192,9 @@ def vector_product(
             terms = tl.reshape(tiles[step].to(tl.float32) * x, (SIZES[step] // RUN, RUN, OUTPUTS))
             products += (tl.sum(terms, 1),)
         else:
-            products += (_looked_up(tiles[step], x, Table) * scales[step],)
+            products += (
+                _looked_up(tiles[step], x, Table, None if step % 2 else PERMUTE) * scales[step],
+            )
     total = _total(products)
 
     if Pre is not None:
@@ -234,6 +255,7 @@ def times(
         SLOTS=len(parts),
         FIRST=parts.count(0),
         SCALE_STRIDE=int(scales is not None and scales.size > 1),
+        PERMUTE=None if table is None or not MIX else lookup_assembly(table),
         OUTPUTS=outputs,
         SIZES=tuple(sizes),
         **absent,

@@ -84,7 +84,7 @@ def cached(lengths, queries, heads, size, window, softcap, dtype=jnp.bfloat16, k
 KINDS = ("nf4", "int8", "fp8")
 SMALL = [
     *((matvec, 5, 9, 192, kind) for kind in KINDS),
-    *((vector, 6, 320, kind, 4, "gelu", 3) for kind in (None, *KINDS)),
+    *((vector, 6, 1088, kind, 4, "gelu", 3) for kind in (None, *KINDS)),
     *((vector, 3, 64, None, joins) for joins in range(3)),
     (logits, 7, 3136),
     (cached, [0, -1, 77, 255], 1, 4, 64, None, None),

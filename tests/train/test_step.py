@@ -71,6 +71,9 @@ def test_loss_and_gradients_match_peft(family, targets, tmp_path):
     expected = {name: p.grad for name, p in theirs.named_parameters() if p.requires_grad}
     assert len(expected) == 2 * len(ours)
     for name, (a, b, *_) in ours.items():
+        name = name.replace("experts.gate_up_proj", "experts.base_layer").replace(
+            "experts.down_proj", "experts"
+        )
         for half, grad in {"A": a, "B": b}.items():
             want = expected[f"base_model.model.model.{name}.lora_{half}.default.weight"].numpy()
             np.testing.assert_allclose(grad, want, atol=1e-4 * np.abs(want).max(), rtol=0)
@@ -101,6 +104,9 @@ def test_saving_memory_changes_no_result(plain, saving):
 
 def test_shared_keys_get_the_same_gradients_under_recomputation():
     model, batch = folders.tuned(jgemma.Model(tiny.decoder("gemma4_text"))), batch_of([20], 20)
+    for block in model.decoder.layers:  # Unscaled, random attention magnifies rounding.
+        gain = block.self_attn.q_norm.weight
+        gain.set_value(gain.get_value() / 4)
     got, want = (gradients(model, batch, recompute=x) for x in (Recompute(3, offload=True), None))
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max(), rtol=0)
