@@ -52,9 +52,9 @@ class Jgemma:
 
         import jgemma
         from jgemma import compile_cache, lora
-        from jgemma.api.finding import Found
         from jgemma.config import parse_config
         from jgemma.modules.random import random_decoder
+        from jgemma.text import Tokenizer
 
         compile_cache.enable()
         decoder = random_decoder(
@@ -62,7 +62,7 @@ class Jgemma:
         )
         self.weights = sum(x.nbytes for x in jax.tree.leaves(decoder))
         self.weights -= 0 if decoder.lm_head is None else decoder.head.nbytes
-        tokenizer = Found(work.tokenizer).tokenizer() if work.tokenizer else None
+        tokenizer = Tokenizer.from_folder(work.tokenizer) if work.tokenizer else None
         self.model = jgemma.Model(lora.add(decoder, rank) if rank else decoder, tokenizer)
         self.work, self.settings = work, settings
         self.start()

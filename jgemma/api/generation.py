@@ -128,7 +128,8 @@ def stream(
         raise JGemmaError("stream yields text, and this model has no tokenizer. Use generate.")
     models, resolved = _resolve(model, settings)
     request = request_of(model, prompt, resolved, chat, tools)
-    return Stream(_engine_for(model, models, [request]), request)
+    engine = _engine_for(model, models, [request])
+    return Stream(engine, request, lambda _: engine.free())
 
 
 def settings_for(model: Model, **given: Any) -> Settings:
@@ -314,4 +315,5 @@ def _complete(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
                 if reply.finish_reason:
                     done[places.pop(reply)] = reply.completion()
                     progress.advance(task)
+    engine.free()
     return [done[index] for index in range(len(requests))]

@@ -67,7 +67,7 @@ class Engine:
         self._serves_one = False
         """Whether a lone reply has a program of its own, which only a long life pays for."""
         self._run = Programs(models, slots, self.length)
-        self._state = self._run(steps.empty, cursors_of({}, slots)[0])
+        self._state: Any = self._run.spare() or self._run(steps.empty, cursors_of({}, slots)[0])
         self._run.prepare(steps.advance, self._state, np.zeros(slots, bool), np.int32(0))
 
     @property
@@ -90,6 +90,8 @@ class Engine:
 
     def free(self) -> None:
         """Give the cache's memory back. The engine cannot be used again."""
+        if not self.broken:
+            self._run.keep(self._state)
         self._state, self.broken = None, True
 
     def submit(self, request: Request) -> Reply:

@@ -1,7 +1,9 @@
 """The steps, compiled for one decoder."""
 
+import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -19,6 +21,8 @@ _GRAPH_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 2,
 }
+_SPARE_BYTES = 2**28
+_spare: list[tuple[Any, list[Any], steps.State]] = []
 
 
 def for_decoding(models: steps.Models) -> steps.Models:
@@ -48,6 +52,21 @@ class Programs:
 
     def __call__(self, step: Callable[..., Any], *args: Any) -> Any:
         return self.prepare(step, *args).result()(self._weights, *args)
+
+    def keep(self, state: steps.State) -> None:
+        """Leave a small state for the next such engine, whose graphs then need no update."""
+        if sum(x.nbytes for x in jax.tree.leaves(state.caches)) <= _SPARE_BYTES:
+            _spare[:] = [(self._programs, list(map(weakref.ref, self._weights)), state)]
+
+    def spare(self) -> steps.State | None:
+        """Any other is let go, before the engine takes memory of its own."""
+        with contextlib.suppress(IndexError):
+            programs, weights, state = _spare.pop()
+            if programs is self._programs and all(
+                x() is y for x, y in zip(weights, self._weights, strict=True)
+            ):
+                return state
+        return None
 
     def prepare(self, step: Callable[..., Any], *args: Any) -> Future[Any]:
         """Compile a step in the background, while the steps before it compile and run."""

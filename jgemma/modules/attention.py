@@ -86,8 +86,7 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "B T D"], LayerCache | None]:
         """From the result of `qkv`."""
         gains = tuple(norm.gain for norm in (self.q_norm, self.k_norm) if norm)
-        following = jax.tree.leaves(self.out.weight)[0] if fused.shape[:2] == (1, 1) else None
-        heads = Heads(fused, placement.rotation, gains or None, self.style, following)
+        heads = Heads(fused, placement.rotation, gains or None, self.style)
         mixed, reading = (cache or Lent(prefix=placement.prefix)).attend(
             heads, placement.spans, scale=self.scale, softcap=self.softcap
         )

@@ -33,8 +33,6 @@ class Heads:
     rotation: Rotation
     gains: tuple[Array, ...] | None
     style: HeadStyle = dataclasses.field(metadata={"static": True})
-    following: Array | None = None
-    """The next weight. Attention for one token leaves the memory idle, so it fetches this."""
 
     def split(self) -> tuple[Array, Any, Any]:
         return split_heads(self.fused, self.rotation, self.gains, self.style)

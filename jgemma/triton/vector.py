@@ -10,7 +10,7 @@ Tiles are inputs by outputs. The inputs go in steps that fill a program's thread
 shorter one for the rest.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +20,8 @@ import triton.language as tl
 
 from jgemma.triton.glu import activate
 from jgemma.triton.launch import launch
-from jgemma.triton.matvec import lookup_assembly
-
-MIX = True
 
 RUN = tl.constexpr(8)  # The inputs that a thread takes in each step.
-
-
-class Blocks(NamedTuple):
-    outputs: int
-    warps: int
-
-
-def blocks_for(height: int, width: int, bits: int, normed: bool) -> Blocks:
-    """Timed on an H100. Working out the norms is worth sharing among more outputs."""
-    return Blocks(8 if normed else 2, 4 if width < 16384 else 8)
 
 
 @triton.jit
@@ -82,32 +69,18 @@ def _inverse_rms(parts: tl.tuple, WIDTH: tl.constexpr, EPSILON: tl.constexpr) ->
 
 
 @triton.jit
-def _looked_up(
-    words: tl.tensor, x: tl.tensor, Table: tl.tensor, PERMUTE: tl.constexpr
-) -> tl.tensor:
-    """Each word's eight 4-bit codes times their inputs.
-
-    A code names the lane that holds its value, or else `PERMUTE` looks it up in registers. The two
-    ways keep different units busy, so steps take turns.
-    """
-    if PERMUTE is not None:
-        pairs = tl.inline_asm_elementwise(
-            PERMUTE, "=&r,=&r,=&r,=&r,r", [words], (tl.int32, tl.int32, tl.int32, tl.int32), True, 1
-        )
+def _looked_up(words: tl.tensor, x: tl.tensor, Table: tl.tensor) -> tl.tensor:
+    """Each word's eight 4-bit codes times their inputs. A code names the lane with its value."""
     lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
     values = tl.load(Table + lane % 16)
     parts = tl.split(tl.reshape(x, (words.shape[0], 1, 2, 2, 2)))
     total = tl.zeros(words.shape, tl.float32)
     for n in tl.static_range(8):
         part = tl.split(tl.split(parts[n % 2])[n // 2 % 2])[n // 4]
-        if PERMUTE is None:
-            operands = values, words >> 4 * (n ^ 1)
-            total += part * tl.inline_asm_elementwise(
-                "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r", operands, tl.float32, True, 1
-            )
-        else:
-            pair = pairs[n % 2 * 2 + n // 4]
-            total += part * (pair & -65536 if n & 2 else pair << 16).to(tl.float32, bitcast=True)
+        codes = words >> 4 * (n ^ 1)
+        total += part * tl.inline_asm_elementwise(
+            "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r", [values, codes], tl.float32, True, 1
+        )
     return total
 
 
@@ -135,7 +108,6 @@ def vector_product(
     SLOTS: tl.constexpr,
     FIRST: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,
-    PERMUTE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> None:
@@ -192,9 +164,7 @@ def vector_product(
             terms = tl.reshape(tiles[step].to(tl.float32) * x, (SIZES[step] // RUN, RUN, OUTPUTS))
             products += (tl.sum(terms, 1),)
         else:
-            products += (
-                _looked_up(tiles[step], x, Table, None if step % 2 else PERMUTE) * scales[step],
-            )
+            products += (_looked_up(tiles[step], x, Table) * scales[step],)
     total = _total(products)
 
     if Pre is not None:
@@ -224,9 +194,9 @@ def times(
 ) -> tuple[Any, Any]:
     """The stream's sum, and a vector. `codes` is `[outputs, ...]`, and `table` has their values."""
     x, height, (low, up, parts) = stream.x, len(codes), update
-    bits = 8 * codes.dtype.itemsize if table is None else 4
-    blocks = blocks_for(height, x.size, bits, gain is not None)
-    outputs, span = min(blocks.outputs, height & -height), 32 * RUN.value * blocks.warps
+    # Timed on an H100. The norms' work is worth sharing among more outputs.
+    outputs, warps = min(2 if gain is None else 8, height & -height), 4 if x.size < 16384 else 8
+    span = 32 * RUN.value * warps
     sizes = [span] * (x.size // span) + [triton.next_power_of_2(x.size % span)] * (
         x.size % span > 0
     )
@@ -244,7 +214,7 @@ def times(
         up,
         outputs=(summed, out),
         grid=(height // outputs,),
-        warps=blocks.warps,
+        warps=warps,
         OFFSET=style.offset if style else 0.0,
         EPSILON=style.epsilon if style else 0.0,
         ACTIVATION=activation,
@@ -255,7 +225,6 @@ def times(
         SLOTS=len(parts),
         FIRST=parts.count(0),
         SCALE_STRIDE=int(scales is not None and scales.size > 1),
-        PERMUTE=None if table is None or not MIX else lookup_assembly(table),
         OUTPUTS=outputs,
         SIZES=tuple(sizes),
         **absent,

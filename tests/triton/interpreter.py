@@ -134,8 +134,6 @@ def _permute_bytes(text, codes):
         name, target, *sources = line.replace(",", "").rstrip(";").split()
         inputs = (registers[x] if x in registers else np.uint64(int(x, 0)) for x in sources)
         registers[target] = operations[name.removesuffix(".b32")](*inputs)
-    if codes.dtype == np.int32:
-        return [registers[f"${n}"].astype("<u4").view(np.int32) for n in range(4)]
     words = (np.stack([registers[f"${n}"], registers[f"${n + 1}"]], -1) for n in (0, 2))
     return [x.astype("<u4").view(jnp.bfloat16).reshape(codes.shape) for x in words]
 
@@ -221,13 +219,8 @@ def _interpreting(buffers):
         return handle(a @ b + total.data, total.dtype.scalar)
 
     def assembly(_, text, constraints, values, *rest):
-        if "prefetch" in text:
-            return types.SimpleNamespace(get_result=lambda _: values[1])
         if "prmt" in text:
-            results = [
-                handle(x, tl.int32 if x.dtype == np.int32 else tl.bfloat16)
-                for x in _permute_bytes(text, values[0].data)
-            ]
+            results = [handle(x, tl.bfloat16) for x in _permute_bytes(text, values[0].data)]
             return types.SimpleNamespace(get_result=results.__getitem__)
         dtype = values[0].dtype if values else tl.int32
         result = handle(INLINE_ASSEMBLY[text](*(x.data for x in values)), dtype)

@@ -13,7 +13,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from jgemma.triton.attention.outputs import EMPTY
-from jgemma.triton.attention.tiles import capped, on_hopper, seen
+from jgemma.triton.attention.tiles import capped, seen
 from jgemma.triton.heads import gain_pair, turned
 from jgemma.triton.launch import card, launch
 from jgemma.triton.norm import normalise
@@ -22,8 +22,6 @@ TILE_VALUES = 8192
 PROGRAMS = 2  # For each core.
 MOST_SPLITS = 64
 WARPS, STAGES = 4, 3
-AHEAD = 1
-MOST_AHEAD = 16 << 20
 JOINED_VALUES = 32  # Of a head, in each program.
 
 
@@ -45,7 +43,6 @@ def attend(
     wanted = PROGRAMS * card().cores // (slots * kv_heads)
     splits = max(min(wanted, capacity // block, MOST_SPLITS), 1)
     result = jax.ShapeDtypeStruct((slots, queries, kv_heads * group, size), dtype)
-    ahead = heads.following if on_hopper() and AHEAD else None
     cache = [jax.new_ref(x) if style.key_slots else x for x in (keys, values)]
     out, lse = launch(
         attention_decode,
@@ -56,7 +53,6 @@ def attend(
         None if first is None else first[None],
         start,
         end,
-        ahead,
         outputs=(
             jax.ShapeDtypeStruct((splits, *result.shape), dtype if splits == 1 else jnp.float32),
             jax.ShapeDtypeStruct((splits, *result.shape[:3]), jnp.float32),
@@ -78,10 +74,6 @@ def attend(
         NEW=max(triton.next_power_of_2(queries), 16),
         SCALE=scale,
         CAP=cap,
-        AHEAD=0
-        if ahead is None
-        else min(ahead.size * ahead.dtype.itemsize, MOST_AHEAD) // (kv_heads * splits) // 16 * 16,
-        LATE=AHEAD == 2,
     )
     if style.key_slots:
         keys, values = map(jax.freeze, cache)  # type: ignore[arg-type]
@@ -117,20 +109,6 @@ def _take_in(
 
 
 @triton.jit
-def _fetch(Array: tl.tensor, start: tl.tensor, BYTES: tl.constexpr) -> None:
-    """One thread asks for these bytes to be brought into L2."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
-        "@p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=&r,l,r",
-        [Array.to(tl.int64) + start, tl.full([], BYTES, tl.int32)],
-        tl.int32,
-        False,
-        1,
-    )
-
-
-@triton.jit
 def _stored(Places: tl.tensor, x: tl.tensor, live: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     x = tl.clamp(x.to(tl.float32), -LARGEST, LARGEST).to(Places.dtype.element_ty)
     tl.store(Places, x, live)
@@ -149,7 +127,6 @@ def attention_decode(
     First: tl.tensor,
     Start: tl.tensor,
     End: tl.tensor,
-    Ahead: tl.tensor,
     Out: tl.tensor,
     Lse: tl.tensor,
     OFFSET: tl.constexpr,
@@ -166,14 +143,10 @@ def attention_decode(
     NEW: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
-    AHEAD: tl.constexpr,
-    LATE: tl.constexpr,
 ) -> None:
     """A tile's rows are the queries of one key head, by token and then by head."""
     slot, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     slots, kv_heads, splits = tl.num_programs(0), tl.num_programs(1), tl.num_programs(2)
-    if AHEAD and not LATE:
-        _fetch(Ahead, (split * kv_heads + kv_head) * AHEAD, AHEAD)
     SLOTS: tl.constexpr = GROUP + KEY_SLOTS
     index, columns = tl.arange(0, M), tl.arange(0, D)
     token, live = slot * T + index // GROUP, index < T * GROUP
@@ -198,8 +171,6 @@ def attention_decode(
         mask = seen(keys, start[:, None], end[:, None]) & (keys < stop)
         state = _take_in(state, q, tl.load(K + at + tile), tl.load(V + at + tile), mask, SCALE, CAP)
 
-    if AHEAD and LATE:
-        _fetch(Ahead, (split * kv_heads + kv_head) * AHEAD, AHEAD)
     if KEY_SLOTS and split == splits - 1:
         new, given = slot * T + tl.arange(0, NEW), tl.arange(0, NEW) < T
         positions = tl.load(End + new, given, 0) - 1
