@@ -59,7 +59,7 @@ def assert_same(decoder, loss, their_loss, theirs):
     value, grads = mean(trainable)
     assert value == pytest.approx(their_loss.item(), rel=1e-4, abs=1e-6)
     their_loss.backward()
-    for name, (_, b, _) in factors.extract(lora.merge(grads, frozen)).items():
+    for name, (_, b, *_) in factors.extract(lora.merge(grads, frozen)).items():
         want = theirs.get_parameter(f"base_model.model.model.{name}.lora_B.default.weight").grad
         np.testing.assert_allclose(b, want, atol=1e-3 * want.abs().max().item(), rtol=0)
 
