@@ -12,12 +12,13 @@ demo: $(VENV)/.package
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.tests
-	$(VENV)/bin/pytest -q -n auto --maxprocesses 8
+	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.tests
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 test-kernels: $(KERNEL_VENV)/.kernels
 	JAX_PLATFORMS=cpu $(KERNEL_VENV)/bin/pytest -q -n auto --maxprocesses 8 tests/ops tests/attention

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jgemma.api.generation import Completion, generate, stream
     from jgemma.api.loading import load
     from jgemma.api.model import Model
+    from jgemma.api.publishing import push_to_hub
 
 __all__ = [
     "Completion",
@@ -23,6 +24,7 @@ __all__ = [
     "generate",
     "load",
     "predict",
+    "push_to_hub",
     "stream",
 ]
 
@@ -36,6 +38,7 @@ _HOMES = {
     "generate": "generation",
     "load": "loading",
     "predict": "evaluation",
+    "push_to_hub": "publishing",
     "stream": "generation",
 }
 _PACKAGES = ("attention", "data", "lora", "train")

@@ -24,7 +24,7 @@ import jax
 from jax.experimental import serialize_executable
 
 from jgemma import backend
-from jgemma.folders import cache_folder
+from jgemma.folders import cache_folder, prune, source_digest
 
 LIMIT = 2 * 2**30
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "ml_dtypes", "triton", "jax_triton")
@@ -86,11 +86,8 @@ def _installation() -> tuple[Any, ...]:
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(importlib.metadata.version(name))
-    source = hashlib.sha256(
-        b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
-    )
     device = jax.devices()[0].client.platform_version, backend.describe(), platform.node()
-    return versions, source.digest(), device
+    return versions, source_digest(), device
 
 
 def _store(path: Path, contents: bytes) -> None:
@@ -98,7 +95,4 @@ def _store(path: Path, contents: bytes) -> None:
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
         file.write(contents)
     Path(file.name).replace(path)
-    total = 0
-    for kept in sorted(path.parent.iterdir(), key=lambda x: -x.stat().st_mtime):
-        if (total := total + kept.stat().st_size) > LIMIT:
-            kept.unlink()
+    prune(path.parent, LIMIT)

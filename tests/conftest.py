@@ -26,3 +26,8 @@ def _own_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "sharding")

@@ -16,6 +16,7 @@ from jgemma.api.model import Model
 from jgemma.console import console
 from jgemma.data import Batch, Data, Examples, Summary, batches, length_limit, pack, tasks
 from jgemma.data import windows as text
+from jgemma.data.columns import ColumnNames, renamed
 from jgemma.data.readers import located
 from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder
@@ -40,7 +41,12 @@ reference_scores = _jit(token_scores, static_argnames="shared")
 
 
 def evaluate(
-    model: Model, data: Data, *, max_length: int | None = None, windows: int | None = None
+    model: Model,
+    data: Data,
+    *,
+    columns: ColumnNames | None = None,
+    max_length: int | None = None,
+    windows: int | None = None,
 ) -> dict[str, float]:
     """`loss`, the mean over the tokens that training would score; `perplexity`; and `tokens`.
 
@@ -49,7 +55,7 @@ def evaluate(
     pairs get the `accuracy` with which the model's adapters favour the chosen reply.
     """
     decoder = Model.required(model, "evaluate").decoder
-    data = list(data) if isinstance(data, Iterator) else data
+    data = renamed(data, columns)
     if decoder.classifier:
         return of_labels(model, data, max_length)(decoder)
     if not tasks.is_preference(data):

@@ -15,7 +15,7 @@ from jgemma import hosts, lora
 from jgemma.api.model import Model
 from jgemma.console import say
 from jgemma.errors import JGemmaError
-from jgemma.formats import description, factors, hf, names, opening, orbax, peft, staging
+from jgemma.formats import card, description, factors, hf, names, opening, orbax, peft, staging
 from jgemma.formats.checkpoint import SCORE, Arrays, Joined, float_type, some
 from jgemma.formats.current import Current
 from jgemma.formats.merging import Merged
@@ -69,6 +69,8 @@ def _write(
         # Rows are merged on several threads, against which the BLAS's own would spin.
         with staged as folder, threadpool_limits(1, "blas"):
             write(model, folder)
+            if model.source:
+                card.write_card(folder, model.source, model.config.family, format)
             for path in (
                 model.source.companions if model.source and format not in _GGUF_FILES else ()
             ):

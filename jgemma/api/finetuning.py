@@ -7,7 +7,6 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from jgemma.api.methods import METHODS
 from jgemma.api.model import Model
 from jgemma.config import Config
 from jgemma.console import say
-from jgemma.data import Data, length_limit
+from jgemma.data import Data, length_limit, renamed
 from jgemma.data.readers import Subset, read_rows
 from jgemma.errors import JGemmaError
 from jgemma.formats import run as stored
@@ -101,9 +100,9 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
 
 def _split(data: Data, settings: Settings) -> tuple[Data, Data | None]:
     """What is trained on, and what is held out."""
-    data = list(data) if isinstance(data, Iterator) else data
+    data, held_out = renamed(data, settings.columns), settings.eval_data
     if not settings.eval_share:
-        return data, settings.eval_data
+        return data, None if held_out is None else renamed(held_out, settings.columns)
     count = sum(1 for _ in read_rows(data))
     if (held := math.ceil(count * settings.eval_share)) >= count:
         raise JGemmaError(f"eval_share would leave none of the {count} rows to train on.")

@@ -120,6 +120,13 @@ class Model(nnx.Module):
 
     __str__ = __repr__
 
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """Flax would have a notebook draw every weight."""
+        return {"text/plain": repr(self)}
+
+    def _repr_html_(self) -> None:
+        return None
+
 
 @functools.lru_cache(maxsize=1)
 def _tower(source: Source, vision: Vision, dtype: Any) -> Tower:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from jgemma.cli import chat, evaluate, export, finetune, generate, predict, preview, serve
+from jgemma.cli import chat, evaluate, export, finetune, generate, predict, preview, push, serve
 from jgemma.errors import JGemmaError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for verb in (finetune, generate, chat, preview, evaluate, predict, export, serve):
+for verb in (finetune, generate, chat, preview, evaluate, predict, export, push, serve):
     app.command(verb.__name__.rpartition(".")[2])(verb.command)
 
 

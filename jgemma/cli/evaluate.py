@@ -11,6 +11,7 @@ from jgemma.cli import options
 def command(
     model: options.ModelName,
     data: options.DataPath,
+    columns: options.Columns = None,
     max_length: options.RowLength = None,
     windows: Annotated[int | None, Option(help="Of a .txt file, score this many.")] = None,
     json: options.Json = False,
@@ -25,16 +26,12 @@ def command(
 ) -> None:
     """Print the loss over the tokens that training would score."""
     arguments = locals()
-    from jgemma.data import check, tasks
-    from jgemma.data.readers import read_rows
+    from jgemma.data import renamed, tasks
 
+    rows = renamed(data, columns)
     # Bad data is refused before the weights are loaded. Labelled texts pass as plain text.
-    if tasks.is_preference(data):
-        for _ in read_rows(data):
-            pass
-    else:
-        check(data)
-    result = jgemma.evaluate(options.load(arguments), data, max_length=max_length, windows=windows)
+    tasks.check_for("dpo" if tasks.is_preference(rows) else "sft", rows)
+    result = jgemma.evaluate(options.load(arguments), rows, max_length=max_length, windows=windows)
     if json:
         options.print_json(result)
     else:

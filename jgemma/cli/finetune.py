@@ -15,6 +15,7 @@ def command(
     model: options.ModelName,
     data: Annotated[str | None, Argument(metavar="DATA", help=options.DATA_HELP)] = None,
     out: Annotated[Path | None, Option(help="The run folder. Run again to resume.")] = None,
+    columns: options.Columns = None,
     method: Annotated[str | None, Option(help="sft (the default), dpo, grpo or classify.")] = None,
     rank: Annotated[int | None, Option(help="LoRA rank. Default 16.")] = None,
     alpha: Annotated[float | None, Option(help="LoRA alpha. The default is the rank.")] = None,
@@ -73,7 +74,7 @@ def command(
 ) -> None:
     """Train LoRA adapters, or every weight, on your data."""
     arguments = locals()
-    from jgemma.data import check
+    from jgemma.data import renamed, tasks
     from jgemma.formats.run import read_metrics
     from jgemma.train.run import check_folder
     from jgemma.train.settings import Settings
@@ -93,8 +94,7 @@ def command(
     if data is None or out is None:
         raise jgemma.JGemmaError("finetune needs DATA and --out RUN, unless it is a --dry-run.")
     check_folder(out)
-    if method in (None, "sft"):
-        check(data)
+    tasks.check_for(method, renamed(data, columns))
     jgemma.finetune(
         options.load(arguments, max_length=max_length, new_tokens=new_token),
         data,

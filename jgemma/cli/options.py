@@ -14,8 +14,9 @@ import jgemma
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, or a model, adapter or run folder.")
 ]
-DATA_HELP = "A JSON, JSON Lines, CSV, TSV, xlsx, Parquet or text file, or a folder of them."
+DATA_HELP = "A JSON, JSON Lines, CSV, TSV, xlsx, Parquet or text file, a folder, or a hub id."
 DataPath = Annotated[str, Argument(metavar="DATA", help=DATA_HELP)]
+Columns = Annotated[str | None, Option(help="Such as prompt=Title+Body,completion=Reply.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Dtype = Annotated[str | None, Option(help="bfloat16 or float32. The default suits the device.")]

@@ -13,6 +13,7 @@ def command(
     model: options.ModelName,
     data: options.DataPath,
     rows: Annotated[int | None, Option(help="How many. Default 3, or all with --json.")] = None,
+    columns: options.Columns = None,
     max_length: options.RowLength = None,
     new_token: options.NewToken = None,
     json: options.Json = False,
@@ -25,13 +26,15 @@ def command(
 
     from jgemma.api.finding import Found
     from jgemma.console import say
-    from jgemma.data import Summary, length_limit, preview
+    from jgemma.data import Summary, length_limit, preview, renamed
 
     found = Found(model, new_tokens=new_token, revision=revision, token=token)
     config, tokenizer = found.config, found.tokenizer()
     summary = Summary(length_limit(max_length, config.context_length))
     rows = _ROWS_TO_READ if rows is None and not json else rows
-    shown = preview(data, tokenizer, max_length=summary.max_length, rows=rows, summary=summary)
+    shown = preview(
+        renamed(data, columns), tokenizer, max_length=summary.max_length, rows=rows, summary=summary
+    )
     output = Console(soft_wrap=True)
     for number, row in enumerate(shown, 1):
         if json:

@@ -2,6 +2,7 @@
 
 import datetime
 import hashlib
+import itertools
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,8 +19,10 @@ from jgemma.data.shapes import Document, Text, Tokens, recognise
 from jgemma.data.summary import Summary
 from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer, pictures
+from jgemma.text.messages import images_in
 
 _BATCH_CHARACTERS = 1 << 21
+CHECKED_ROWS = 5000
 _DEFAULT_LENGTH = 2048
 
 
@@ -47,16 +50,12 @@ class Examples:
     def of(
         cls, examples: Iterable[Example], summary: Summary, images: Sequence[Any] = ()
     ) -> "Examples":
-        """They are counted in `summary`. Having none is an error, which its notes explain."""
         tokens, scored, offsets = bytearray(), bytearray(), array("q", [0])
         for example in examples:
             tokens += example.tokens.data
             scored += example.scored.data
             offsets.append(len(scored))
         flags = np.frombuffer(scored, bool)
-        summary.examples, summary.tokens = len(offsets) - 1, len(flags)
-        summary.scored = int(np.count_nonzero(flags))
-        _require_some(summary)
         return cls(np.frombuffer(tokens, np.int32), flags, np.array(offsets), summary, images)
 
     def __len__(self) -> int:
@@ -109,20 +108,17 @@ def length_limit(max_length: int | None, context_length: int) -> int:
 
 
 def check(data: Data) -> None:
-    """Refuse a malformed row. This needs no model, and is much quicker than tokenising."""
-    for _ in _documents(data, Summary(max_length=0)):
+    """Refuse a malformed row among the first. This needs no model, and is quick."""
+    summary = Summary(max_length=0)
+    for _ in itertools.islice(_documents(data, summary), CHECKED_ROWS):
         pass
+    if not summary.rows:
+        require_some(summary)
 
 
-def prepare(
-    data: Data, tokenizer: Tokenizer | None, *, max_length: int, date: datetime.date | None = None
-) -> Examples:
-    """Read and tokenise a data set. `date` is what a chat template takes for today."""
-    data = list(data) if isinstance(data, Iterator) else data
-    check(data)
-    summary = Summary(max_length)
-    images: list[Any] = []
-    return Examples.of(stream_examples(data, tokenizer, summary, date, images), summary, images)
+def has_images(data: Data) -> bool:
+    documents = (document for _, document in _documents(data, Summary(max_length=0)))
+    return any(images_in(getattr(document, "messages", [])) for document in documents)
 
 
 def stream_examples(
@@ -131,8 +127,12 @@ def stream_examples(
     summary: Summary,
     date: datetime.date | None,
     images: list[Any] | None = None,
+    whole: bool = True,
 ) -> Iterator[Example]:
-    """Examples in the data's order, counted in `summary` as they pass, and added to `images`."""
+    """Examples in the data's order, counted in `summary` as they pass, and added to `images`.
+
+    If this is the `whole` data set, it must give some.
+    """
     images = [] if images is None else images
     if summary.max_length < 2:
         raise JGemmaError(f"max_length must be at least 2, not {summary.max_length}.")
@@ -142,14 +142,15 @@ def stream_examples(
             with located(place):
                 row = _with_images(row, data, tokenizer.vision, images, summary.max_length)
         for example in _fitted(place, row, bos_id, summary):
-            summary.examples += 1
-            summary.tokens += len(example.tokens)
-            summary.scored += int(np.count_nonzero(example.scored))
+            summary.count(*example)
             yield example
-    _require_some(summary)
+    if whole:
+        require_some(summary)
 
 
-def _require_some(summary: Summary) -> None:
+def require_some(summary: Summary) -> None:
+    if not summary.rows:
+        raise JGemmaError("The data has no rows.")
     if not summary.examples:
         lead = f"No row has a token to train on, with max_length={summary.max_length}."
         raise JGemmaError("\n".join([lead, *summary.notes()]))
@@ -182,8 +183,6 @@ def _documents(data: Data, summary: Summary) -> Iterator[tuple[str, Document]]:
         if any(turn["role"] == "user" and not turn["content"].strip() for turn in turns):
             summary.change(place, "with an empty prompt")
         yield place, document
-    if not summary.rows:
-        raise JGemmaError("The data has no rows.")
 
 
 def _emptiness(document: Document) -> str:

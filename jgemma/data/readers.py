@@ -1,6 +1,7 @@
 """Rows from files and sequences, each with the place that an error should name."""
 
 import dataclasses
+import functools
 import gzip
 import io
 import itertools
@@ -16,10 +17,11 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from jgemma.data import tables
-from jgemma.errors import JGemmaError
+from jgemma.errors import JGemmaError, extra
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
+_HUB_NAME = re.compile(r"(\w[\w.-]{0,95})/\w[\w.-]{0,95}(:.+)?")
 _BLOCK = 1 << 20  # Characters read at a time.
 _LARGEST_ROW = 1 << 26
 
@@ -41,27 +43,79 @@ def located(place: str) -> Iterator[None]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Subset:
-    """Some rows of other data, which keep their places there."""
+class View:
+    """Other data, changed as it is read. Its rows keep their places there."""
 
-    data: Data
-    chosen: Iterable[bool]
+    data: Any
+
+    def rows(self) -> Iterator[Row]:
+        raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
-        return (row.value for row in read_rows(self))
+        return (row.value for row in self.rows())
+
+
+class Placed(View):
+    """Rows that have been read."""
+
+    def rows(self) -> Iterator[Row]:
+        return iter(self.data)
+
+
+@dataclasses.dataclass(frozen=True)
+class Subset(View):
+    chosen: Iterable[bool]
+
+    def rows(self) -> Iterator[Row]:
+        return itertools.compress(read_rows(self.data), self.chosen)
+
+
+def _path_of(data: Data) -> Path | None:
+    if isinstance(data, View):
+        return _path_of(data.data)
+    return (
+        Path(data).expanduser()
+        if isinstance(data, str | os.PathLike) and not _is_on_hub(data)
+        else None
+    )
 
 
 def home_of(data: Data) -> Path:
     """The folder from which the data's own paths begin."""
-    if isinstance(data, Subset):
-        return home_of(data.data)
-    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else Path()
+    path = _path_of(data) or Path()
     return path if path.is_dir() else path.parent
 
 
+def files_of(data: Data) -> list[Path]:
+    return _files(path) if (path := _path_of(data)) else []
+
+
+def _is_on_hub(name: Any) -> bool:
+    """OWNER/NAME, unless it may be a mistyped path: with a file's suffix, or into a folder."""
+    found = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+    return found is not None and _kind(Path(name)) not in READERS and not Path(found[1]).exists()
+
+
+@functools.lru_cache(maxsize=4)
+def _from_hub(name: str) -> Any:
+    with extra("datasets"):
+        import datasets
+
+    repo, *rest = name.split(":", 2)
+    try:
+        return datasets.load_dataset(repo, *rest[:-1], split=rest[-1] if rest else "train")
+    except Exception as error:  # Its errors come from many libraries.
+        raise JGemmaError(
+            f"{repo} is no file or folder here, and the Hub did not give it: {error}\n"
+            "A data set is OWNER/NAME, OWNER/NAME:SPLIT or OWNER/NAME:CONFIG:SPLIT."
+        ) from error
+
+
 def read_rows(data: Data) -> Iterator[Row]:
-    if isinstance(data, Subset):
-        yield from itertools.compress(read_rows(data.data), data.chosen)
+    if isinstance(data, View):
+        yield from data.rows()
+    elif _is_on_hub(data):
+        yield from read_rows(_from_hub(str(data)))
     elif isinstance(data, str | os.PathLike):
         for path in _files(Path(data).expanduser()):
             try:

@@ -257,5 +257,6 @@ def recognise(row: Any) -> tuple[str, Document, list[str]]:
     found = ", ".join(f"`{name}`" for name in list(columns.left)[:12]) or "no columns"
     raise JGemmaError(
         f"The row has values for {found}. It needs `messages`, `conversations`, `instruction` and "
-        "`output`, `prompt` and `completion`, `question` and `answer`, `text` or `tokens`."
+        "`output`, `prompt` and `completion`, `question` and `answer`, `text` or `tokens`. "
+        "For other names, give --columns, such as prompt=Title,completion=Body."
     )

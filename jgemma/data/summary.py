@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 
 @dataclass
 class Summary:
@@ -19,6 +21,16 @@ class Summary:
     @property
     def rows(self) -> int:
         return self.shapes.total()
+
+    def count(self, tokens: np.ndarray, scored: np.ndarray) -> None:
+        self.examples += 1
+        self.tokens += len(tokens)
+        self.scored += int(np.count_nonzero(scored))
+
+    def add(self, later: "Summary") -> None:
+        for name in ("shapes", "unused", "dropped", "changed", "examples", "tokens", "scored"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        self.first = later.first | self.first
 
     def drop(self, place: str, reason: str) -> None:
         self.dropped[reason] += 1

@@ -2,13 +2,14 @@
 
 import dataclasses
 import datetime
+import itertools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jgemma.data.examples import Example, Examples
+from jgemma.data.examples import CHECKED_ROWS, Example, Examples, check, require_some
 from jgemma.data.readers import Data, located, read_rows
 from jgemma.data.scoring import Scorer
 from jgemma.data.shapes import Columns, Conversation, Instruction, messages_of, system_turn
@@ -21,18 +22,41 @@ from jgemma.text.messages import Message, brief, images_in
 _PROMPT = ("prompt", "messages", "conversations", "question", "instruction")
 _LABEL = ("label", "labels", "category", "class")
 _MOST_CLASSES = 10_000
+_NEEDS: dict[str, tuple[Any, str]] = {
+    "dpo": ([["chosen"], ["rejected"]], "For DPO, a row needs `chosen` and `rejected`."),
+    "classify": ([["text"], _LABEL], "For classification, a row needs `text` and `label`."),
+    "grpo": ([_PROMPT], "For GRPO, a row needs a `prompt`."),
+}
 
 
-def _each(data: Data, read: Callable[[Columns], Any]) -> Iterator[tuple[str, Any]]:
+def _each(data: Data, method: str, read: Callable[[Columns], Any]) -> Iterator[tuple[str, Any]]:
     place = None
     for place, row in read_rows(data):
         with located(place):
             if not isinstance(row, Mapping):
                 raise JGemmaError(f"A row should be an object, not {brief(row)}.")
-            found = read(Columns(row))
+            columns, (needed, message) = Columns(row), _NEEDS[method]
+            if not all(columns.has(*names) for names in needed):
+                raise JGemmaError(message)
+            found = read(columns)
         yield place, found
     if place is None:
         raise JGemmaError("The data has no rows.")
+
+
+def _counted(examples: list[Example], summary: Summary) -> Examples:
+    for example in examples:
+        summary.count(*example)
+    require_some(summary)
+    return Examples.of(examples, summary)
+
+
+def check_for(method: str | None, data: Data) -> None:
+    """Refuse, with no model, data whose first rows lack what this method needs."""
+    if method is None or method not in _NEEDS:
+        return check(data)
+    for _ in itertools.islice(_each(data, method, lambda _: None), CHECKED_ROWS):
+        pass
 
 
 def _messages(value: Any, role: str) -> list[Message]:
@@ -78,13 +102,11 @@ def pairs(
         return Example(row.tokens, np.asarray(row.scored))
 
     def read(columns: Columns) -> list[Example]:
-        if not (columns.has("chosen") and columns.has("rejected")):
-            raise JGemmaError("For DPO, a row needs `chosen` and `rejected`.")
         prompt = _prompt(columns)
         return [side(prompt, columns.take(name)) for name in ("chosen", "rejected")]
 
     kept, splits = [], []
-    for place, sides in _each(data, read):
+    for place, sides in _each(data, "dpo", read):
         summary.shapes["preference"] += 1
         cut = [Example(x.tokens[:max_length], x.scored[:max_length]) for x in sides]
         if not all(len(x.tokens) for x in sides):
@@ -97,7 +119,7 @@ def pairs(
             kept.append(Example(*map(np.concatenate, zip(*cut, strict=True))))
             splits.append(len(cut[0].tokens))
     summary.max_length *= 2  # A row holds both sides.
-    return dataclasses.replace(Examples.of(kept, summary), splits=np.array(splits))
+    return dataclasses.replace(_counted(kept, summary), splits=np.array(splits))
 
 
 def text_example(text: str, tokenizer: Tokenizer, max_length: int) -> Example:
@@ -116,14 +138,12 @@ def labelled(
     """
 
     def read(columns: Columns) -> tuple[Example, str]:
-        if not (columns.has("text") and columns.has(*_LABEL)):
-            raise JGemmaError("For classification, a row needs `text` and `label`.")
         label = columns.take(*_LABEL)
         if not isinstance(label, str | numbers.Real) or not str(label).strip():
             raise JGemmaError(f"A label is a name or a number, not {brief(label)}.")
         return text_example(columns.text("text"), tokenizer, max_length + 1), str(label).strip()
 
-    places, rows = zip(*_each(data, read), strict=True)
+    places, rows = zip(*_each(data, "classify", read), strict=True)
     summary, names = Summary(max_length), [name for _, name in rows]
     labels = tuple(labels or _classes(set(names)))
     numbers_of, values = {name: number for number, name in enumerate(labels)}, []
@@ -137,9 +157,7 @@ def labelled(
         if len(example.tokens) > max_length:
             summary.change(place, f"cut to {max_length:,} tokens")
     cut = [Example(x.tokens[:max_length], x.scored[:max_length]) for x, _ in rows]
-    return dataclasses.replace(
-        Examples.of(cut, summary), values=np.array(values, np.float32)
-    ), labels
+    return dataclasses.replace(_counted(cut, summary), values=np.array(values, np.float32)), labels
 
 
 def _number(text: str) -> float | None:
@@ -172,8 +190,6 @@ def prompts(data: Data, tokenizer: Tokenizer, max_length: int) -> tuple[list[Pro
     """Those of up to `max_length` tokens."""
 
     def read(columns: Columns) -> Prompt:
-        if not columns.has(*_PROMPT):
-            raise JGemmaError("For GRPO, a row needs a `prompt`.")
         is_text = isinstance(next(columns.left[x] for x in _PROMPT if x in columns.left), str)
         messages = _prompt(columns)
         if messages[-1]["role"] == "assistant":
@@ -186,11 +202,12 @@ def prompts(data: Data, tokenizer: Tokenizer, max_length: int) -> tuple[list[Pro
         )
 
     kept, summary = [], Summary(max_length)
-    for place, prompt in _each(data, read):
+    for place, prompt in _each(data, "grpo", read):
         summary.shapes["prompt"] += 1
         if len(prompt.tokens) > max_length:
             summary.drop(place, f"the prompt is over {max_length:,} tokens; raise max_length")
         else:
             kept.append(prompt)
-    Examples.of([Example(x.tokens, np.zeros(len(x.tokens), bool)) for x in kept], summary)
+            summary.count(prompt.tokens, np.zeros(0))
+    require_some(summary)
     return kept, summary

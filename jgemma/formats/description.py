@@ -130,6 +130,7 @@ def write_config(folder: Path, source: Source, dtype: np.dtype | None, tied: boo
 
 def others(base: Location, adapter: Location | None) -> list[Path]:
     """What travels with the weights beside the tokenizer. An adapter's own replace its base's."""
+    base.fetch(["README.md"])  # An export's card takes the licence from it.
     paths = [*base.fetch(_OTHERS), *(adapter.fetch(_OTHERS) if adapter else ())]
     return list({path.name: path for path in paths}.values())
 

@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jgemma.errors import JGemmaError
+from jgemma.text import limits
 
 
 def render(source: str, variables: dict[str, Any], date: datetime.date | None = None) -> str:
     """Run a template. `date` is what it takes for today."""
     try:
         today = date or datetime.datetime.now()
-        return _compiled(source).render(variables, strftime_now=today.strftime)
+        return limits.run(_compiled(source), variables | {"strftime_now": today.strftime})
     except jinja2.TemplateSyntaxError as error:
         raise JGemmaError(
             f"The model's chat template is broken at line {error.lineno}: {error.message}"
@@ -55,9 +55,9 @@ def _to_json(
 
 @lru_cache(maxsize=32)
 def _compiled(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = limits.LimitedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    return environment.from_string(source)
+    return environment.limited(source)

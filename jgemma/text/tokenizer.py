@@ -23,7 +23,10 @@ _THOUGHT_MARKS = ("<|channel>", "<channel|>")
 class Tokenizer:
     """A checkpoint's vocabulary and chat template. Threads can share one."""
 
-    def __init__(self, vocabulary: Vocabulary, templates: dict[str, str]):
+    def __init__(
+        self, vocabulary: Vocabulary, templates: dict[str, str], folder: Path | None = None
+    ):
+        self.folder = folder
         self.codec = Codec(vocabulary, templates.values())
         self.chat = Chat(templates, self.codec) if templates else None
         # SmolLM2 names a BOS and never writes it; in others only the template writes it.
@@ -49,7 +52,11 @@ class Tokenizer:
         folder = Path(folder)
         settings = read_settings(folder)
         vocabulary = read_vocabulary(folder, settings)
-        return None if vocabulary is None else cls(vocabulary, read_templates(folder, settings))
+        return (
+            None
+            if vocabulary is None
+            else cls(vocabulary, read_templates(folder, settings), folder.absolute())
+        )
 
     def __len__(self) -> int:
         return self.codec.vocabulary.size

@@ -61,7 +61,7 @@ def train(
         stop_asked |= True in [call(metrics) is True for call in settings.callbacks]
         clock = time.perf_counter()
 
-    with Progress(run.last_step, schedule.steps) as progress, _held_signals() as signals:
+    with Progress(run.losses, schedule.steps) as progress, _held_signals() as signals:
         running: Any = None
         for number in range(run.last_step + 1, schedule.steps + 1):
             try:

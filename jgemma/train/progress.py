@@ -3,17 +3,21 @@
 import datetime
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, Self
 
 import rich.progress
 
 from jgemma.console import console, say
+from jgemma.train.plot import loss_plot
 
 _LOG_SECONDS = 10
 
 
 class Progress:
-    def __init__(self, done: int, total: int):
+    def __init__(self, losses: Sequence[float], total: int):
+        """`losses` are those of the steps so far."""
+        done = len(losses)
         self._total = total
         self._live = console.is_terminal or console.is_jupyter
         self._bar = rich.progress.Progress(
@@ -25,6 +29,8 @@ class Progress:
         self._task = self._bar.add_task(f"step {done}/{total}", total=total, completed=done)
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)
         self._logged = -float("inf")
+        self._losses = list(losses)
+        self._plot: Any = None
 
     def __enter__(self) -> Self:
         if self._live:
@@ -43,6 +49,18 @@ class Progress:
         line = f"step {step}/{self._total}  loss {loss:.4f}  {speed}  {left} left"
         if self._live:
             self._bar.update(self._task, completed=step, description=line)
+            self._losses.append(loss)
+            if console.is_jupyter and (step == self._total or time.monotonic() > self._logged + 1):
+                self._draw()
         elif step == self._total or time.monotonic() > self._logged + _LOG_SECONDS:
             self._logged = time.monotonic()
             say(line)
+
+    def _draw(self) -> None:
+        from IPython.display import SVG, display
+
+        self._logged, picture = time.monotonic(), SVG(loss_plot(self._losses))
+        if self._plot is None:
+            self._plot = display(picture, display_id=True)
+        else:
+            self._plot.update(picture)

@@ -36,7 +36,7 @@ class Run:
         """That of the run so far, if it got as far as a checkpoint."""
         self._settings = settings
         history = stored.read_metrics(folder)[: self.last_step] if self.last_step else []
-        self._losses = [metrics["loss"] for metrics in history]
+        self.losses = [metrics["loss"] for metrics in history]
         self._exams = [metrics for metrics in history if settings.watched in metrics]
         self._board: Any = None
         self._saver = saver
@@ -101,7 +101,7 @@ class Run:
         )
 
     def log(self, metrics: dict[str, float]) -> None:
-        self._losses.append(metrics["loss"])
+        self.losses.append(metrics["loss"])
         if self._settings.watched in metrics:
             self._exams.append(metrics)
         elif known := [name.removeprefix("eval_") for name in metrics if name.startswith("eval_")]:
@@ -154,7 +154,7 @@ class Run:
             if path.name.partition(".")[0].isdecimal():  # Old, or cut short by a crash.
                 # Renamed first, so that a crash leaves no part of one under its plain name.
                 shutil.rmtree(path.rename(path.with_name(f"{path.name}.old")))
-        (self.folder / stored.PLOT).write_text(loss_plot(self._losses[:step]))
+        (self.folder / stored.PLOT).write_text(loss_plot(self.losses[:step]))
 
 
 @contextlib.contextmanager

@@ -60,6 +60,7 @@ class Settings:
     """docs/finetuning.md says what each one does."""
 
     method: str = "sft"
+    columns: Any = None
     rank: int | None = None
     alpha: float | None = None
     targets: Sequence[str] | None = None

@@ -53,7 +53,9 @@ def test_merged_shards_give_our_logits_in_transformers(tmp_path, out, monkeypatc
     folders.assert_same_logits(model, exact)
     changed = differing(source, out)
     assert 2 * len(changed) == len(jax.tree.leaves(lora.split(model.decoder)[0]))
-    assert all(name.removesuffix(".weight").endswith("_proj") and "tower" not in name for name in changed)
+    assert all(
+        name.removesuffix(".weight").endswith("_proj") and "tower" not in name for name in changed
+    )
 
 
 @pytest.mark.parametrize("part", ["k_proj", "v_proj"])
