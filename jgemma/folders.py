@@ -19,7 +19,7 @@ def prune(folder: Path, limit: int) -> None:
     """Keep the entries that were touched last, up to `limit` bytes, and always the very last."""
     entries, total = sorted(folder.glob("[!.]*"), key=lambda x: -x.stat().st_mtime), 0
     for entry in entries:
-        files = list(entry.iterdir()) if entry.is_dir() else [entry]
+        files = list(entry.rglob("*")) if entry.is_dir() else [entry]
         total += sum(file.stat().st_size for file in files)
         if total > limit and entry != entries[0]:
             (shutil.rmtree if entry.is_dir() else os.remove)(entry)

@@ -11,7 +11,7 @@ from jgemma import text
 from jgemma.config import Config
 from jgemma.console import say
 from jgemma.errors import JGemmaError
-from jgemma.formats import description, growing, hf, peft_files, run
+from jgemma.formats import buckets, description, growing, hf, peft_files, run
 from jgemma.formats.location import ADAPTER_CONFIG, Location, locate
 from jgemma.text.files import read_json
 
@@ -112,7 +112,7 @@ def _find(
     source: Name, adapter: Name | None, revision: str | None, token: str | None
 ) -> tuple[Location, Location | None]:
     """Where the base model is, and where its PEFT adapter or run folder is, if it has one."""
-    found = locate(source, revision, token)
+    found = _located(source, revision, token)
     if ADAPTER_CONFIG in found.files or run.is_run(found):
         if adapter is not None:
             raise JGemmaError(
@@ -124,12 +124,16 @@ def _find(
 
 
 def find_adapter(adapter: Name, token: str | None) -> Location:
-    tuned = locate(adapter, token=token)
+    tuned = _located(adapter, None, token)
     if not tuned.fetch([ADAPTER_CONFIG]) and not run.is_run(tuned):
         raise JGemmaError(
             f"{tuned.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter, nor is it a run."
         )
     return tuned
+
+
+def _located(name: Name, revision: str | None, token: str | None) -> Location:
+    return locate(run.downloaded(str(name)) if buckets.is_remote(name) else name, revision, token)
 
 
 def _base_of(adapter: Location) -> Location:

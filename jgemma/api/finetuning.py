@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import math
 import os
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from jgemma.data import Data, length_limit, renamed
 from jgemma.data.readers import Subset, read_rows
 from jgemma.errors import JGemmaError
 from jgemma.formats import run as stored
+from jgemma.formats.buckets import folder_at
 from jgemma.formats.opening import has_weights_of
 from jgemma.modules import Decoder, layout
 from jgemma.modules.quantize import quantized
@@ -52,7 +52,7 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
     decoder = started(decoder, chosen.init, source)
     if decoder.classifier and chosen.method != "classify":
         raise JGemmaError('This model is a classifier, so it goes on with method="classify".')
-    folder = Path(out).expanduser().resolve()
+    folder = folder_at(out)
     data, held_out = _split(data, chosen)
     with open_run(folder, chosen) as run:
         # Some templates print the date, which must not change when a run goes on after midnight.
@@ -175,4 +175,4 @@ def _keep_adapter_files(model: Model, folder: Path) -> None:
     source = model.source
     for path in source.companions if source else ():
         if source and hosts.leads() and path.parent == source.adapter != folder:
-            shutil.copyfile(path, folder / path.name)
+            (folder / path.name).write_bytes(path.read_bytes())

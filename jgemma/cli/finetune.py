@@ -14,7 +14,7 @@ from jgemma.cli import options
 def command(
     model: options.ModelName,
     data: Annotated[str | None, Argument(metavar="DATA", help=options.DATA_HELP)] = None,
-    out: Annotated[Path | None, Option(help="The run folder. Run again to resume.")] = None,
+    out: Annotated[str | None, Option(help="The run folder. Run again to resume.")] = None,
     columns: options.Columns = None,
     method: Annotated[str | None, Option(help="sft (the default), dpo, grpo or classify.")] = None,
     rank: Annotated[int | None, Option(help="LoRA rank. Default 16.")] = None,
@@ -75,6 +75,7 @@ def command(
     """Train LoRA adapters, or every weight, on your data."""
     arguments = locals()
     from jgemma.data import renamed, tasks
+    from jgemma.formats.buckets import folder_at
     from jgemma.formats.run import read_metrics
     from jgemma.train.run import check_folder
     from jgemma.train.settings import Settings
@@ -93,7 +94,7 @@ def command(
         return options.print_json(dataclasses.asdict(chosen)) if json else print(chosen)
     if data is None or out is None:
         raise jgemma.JGemmaError("finetune needs DATA and --out RUN, unless it is a --dry-run.")
-    check_folder(out)
+    check_folder(folder := folder_at(out))
     tasks.check_for(method, renamed(data, columns))
     jgemma.finetune(
         options.load(arguments, max_length=max_length, new_tokens=new_token),
@@ -102,7 +103,7 @@ def command(
         **settings,
     )
     if json:
-        options.print_json({"out": str(out), **read_metrics(out)[-1]})
+        options.print_json({"out": str(out), **read_metrics(folder)[-1]})
     else:
         print(out)
 

@@ -6,7 +6,9 @@ part is left out.
 """
 
 import contextlib
+import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +16,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jgemma.errors import JGemmaError
+from jgemma.folders import cache_folder, prune
+from jgemma.formats import buckets, staging
 from jgemma.formats.location import ADAPTER_CONFIG, CONFIG, RUN_MANIFEST, Location
-from jgemma.text.files import read_json
+from jgemma.text.files import FILES, read_json
 
 if TYPE_CHECKING:
     from jgemma.formats.factors import Factors
@@ -26,6 +30,7 @@ METRICS = "metrics.jsonl"
 PLOT = "loss.svg"
 CHECKPOINTS = "checkpoints"
 VERSION = 1
+_DOWNLOADS_BYTES = 20 * 2**30
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -36,6 +41,40 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"reads version {VERSION}. Upgrade jgemma."
         )
     return manifest
+
+
+def downloaded(address: str) -> Path:
+    """A run in a bucket as a local folder, with only the checkpoint that stands for it."""
+    remote = buckets.folder_at(address)
+    with _reading(remote):
+        if not (remote / MANIFEST).exists():
+            raise JGemmaError(f"{address} holds no run. Only run folders are read from a bucket.")
+        files = {
+            x.name: x.read_bytes()
+            for x in remote.iterdir()
+            if x.name in (MANIFEST, METRICS, *FILES)
+        }
+        step = f"{CHECKPOINTS}/{chosen_step(remote)}"
+        folder = (
+            cache_folder("runs") / hashlib.sha256(repr((address, step, files)).encode()).hexdigest()
+        )
+        if not folder.exists():
+            with staging.staged(folder, overwrite=True) as new:
+                for name, contents in files.items():
+                    (new / name).write_bytes(contents)
+                _copy(remote / step, new / step)
+            prune(folder.parent, _DOWNLOADS_BYTES)
+    return folder
+
+
+def _copy(source: Any, target: Path) -> None:
+    if source.is_dir():
+        target.mkdir(parents=True, exist_ok=True)
+        for child in (x for x in source.iterdir() if x != source):
+            _copy(child, target / child.name)
+    elif source.exists():
+        with source.open("rb") as remote, target.open("wb") as local:
+            shutil.copyfileobj(remote, local, 2**24)
 
 
 def is_run(location: Location) -> bool:
@@ -62,10 +101,15 @@ def check_base(folder: Path, name: str, fingerprint: str) -> None:
         )
 
 
+def saved_steps(folder: Path) -> list[int]:
+    """Those of the checkpoints that are whole. On a disk, only such a one has its plain name."""
+    named = [path for path in (folder / CHECKPOINTS).glob("*") if path.name.isdecimal()]
+    whole = (x for x in named if not buckets.is_remote(folder) or (x / buckets.WHOLE).exists())
+    return sorted(int(path.name) for path in whole)
+
+
 def last_step(folder: Path) -> int:
-    """That of the newest checkpoint, or 0. Orbax gives one its plain name once it is whole."""
-    names = (path.name for path in (folder / CHECKPOINTS).glob("*"))
-    return max((int(name) for name in names if name.isdecimal()), default=0)
+    return max(saved_steps(folder), default=0)
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -100,7 +144,7 @@ def read_checkpoint(folder: Path, step: int, part: str, like: Any) -> Any:
 
     if not step:
         raise JGemmaError(f"The run in {folder} has no checkpoint yet. Run its command again.")
-    path = folder.resolve() / CHECKPOINTS / str(step)
+    path = buckets.folder_at(folder) / CHECKPOINTS / str(step)
     with _reading(path):
         return ocp.load_checkpointables(path, {part: like})[part]
 

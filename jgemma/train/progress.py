@@ -33,6 +33,10 @@ class Progress:
         self._plot: Any = None
 
     def __enter__(self) -> Self:
+        if console.is_jupyter:  # Before the bar, whose widget would swallow a new output.
+            from IPython.display import display
+
+            self._plot = display("", display_id=True)
         if self._live:
             self._bar.start()
         return self
@@ -57,10 +61,7 @@ class Progress:
             say(line)
 
     def _draw(self) -> None:
-        from IPython.display import SVG, display
+        from IPython.display import SVG
 
-        self._logged, picture = time.monotonic(), SVG(loss_plot(self._losses))
-        if self._plot is None:
-            self._plot = display(picture, display_id=True)
-        else:
-            self._plot.update(picture)
+        self._logged = time.monotonic()
+        self._plot.update(SVG(loss_plot(self._losses)))

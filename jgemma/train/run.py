@@ -16,6 +16,7 @@ from flax import nnx
 
 from jgemma import hosts
 from jgemma.errors import JGemmaError, extra
+from jgemma.formats import buckets
 from jgemma.formats import run as stored
 from jgemma.train.plot import loss_plot
 from jgemma.train.settings import Settings
@@ -36,11 +37,15 @@ class Run:
         """That of the run so far, if it got as far as a checkpoint."""
         self._settings = settings
         history = stored.read_metrics(folder)[: self.last_step] if self.last_step else []
-        self.losses = [metrics["loss"] for metrics in history]
         self._exams = [metrics for metrics in history if settings.watched in metrics]
+        self._log, self._remote = history, buckets.is_remote(folder)
         self._board: Any = None
         self._saver = saver
         self._saving: Future[Any] = saver.submit(_orbax)  # Imported while the step compiles.
+
+    @property
+    def losses(self) -> list[float]:
+        return [metrics["loss"] for metrics in self._log]
 
     def check_continues(self, manifest: Mapping[str, Any]) -> None:
         """Refuse to mix another model, other data or other settings into this run."""
@@ -60,12 +65,10 @@ class Run:
         """Record the run, and forget the logged steps that no checkpoint holds."""
         if not hosts.leads():
             return
-        (self.folder / _DRAFT).write_text(json.dumps(manifest, indent=1) + "\n")
-        (self.folder / _DRAFT).replace(self.folder / stored.MANIFEST)
-        with (self.folder / stored.METRICS).open("a+b") as file:
-            file.seek(0)
-            lines = file.readlines()[: self.last_step]
-            file.truncate(sum(map(len, lines)))
+        self._replace(stored.MANIFEST, json.dumps(manifest, indent=1) + "\n")
+        self._write_log(len(self._log))
+        if self._remote:  # There, one that was cut short has its plain name.
+            self._keep_only(stored.saved_steps(self.folder))
         if self._settings.tensorboard:
             with extra("tensorboard"):
                 from tensorboard.summary import Writer
@@ -73,8 +76,17 @@ class Run:
             # Written anew from the log, so that it too forgets those steps.
             shutil.rmtree(self.folder / _BOARD, ignore_errors=True)
             self._board = Writer(str(self.folder / _BOARD))
-            for line in lines:
-                self._show(json.loads(line))
+            for metrics in self._log:
+                self._show(metrics)
+
+    def _replace(self, name: str, text: str) -> None:
+        """All at once, which is how a bucket writes anyway."""
+        (self.folder / (name if self._remote else _DRAFT)).write_text(text)
+        if not self._remote:
+            (self.folder / _DRAFT).replace(self.folder / name)
+
+    def _write_log(self, steps: int) -> None:
+        self._replace(stored.METRICS, "".join(json.dumps(x) + "\n" for x in self._log[:steps]))
 
     def close(self) -> None:
         if self._board:
@@ -101,12 +113,12 @@ class Run:
         )
 
     def log(self, metrics: dict[str, float]) -> None:
-        self.losses.append(metrics["loss"])
         if self._settings.watched in metrics:
             self._exams.append(metrics)
         elif known := [name.removeprefix("eval_") for name in metrics if name.startswith("eval_")]:
             raise JGemmaError(f"best_by must be one of {', '.join(known)}.")
-        if hosts.leads():
+        self._log.append(metrics)
+        if hosts.leads() and not self._remote:
             with (self.folder / stored.METRICS).open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
         self._show(metrics)
@@ -114,6 +126,8 @@ class Run:
     def save(self, step: int, trainable: Any, state: Any, *, wait: bool) -> None:
         """Training goes on as soon as the arrays are in host memory. Each host writes its own."""
         self._saving.result()
+        if hosts.leads() and self._remote:
+            self._write_log(step)
         with _as_os_error():
             path = self.folder / stored.CHECKPOINTS / str(step)
             writing = _orbax().save_checkpointables_async(path, _parts(trainable, state))
@@ -146,15 +160,20 @@ class Run:
             writing.result()
         if not hosts.leads():
             return
-        home = self.folder / stored.CHECKPOINTS
-        steps = sorted(int(path.name) for path in home.iterdir() if path.name.isdecimal())
-        for path in set(home.iterdir()) - {
-            home / str(kept) for kept in (*steps[-self._settings.keep :], best)
-        }:
-            if path.name.partition(".")[0].isdecimal():  # Old, or cut short by a crash.
-                # Renamed first, so that a crash leaves no part of one under its plain name.
-                shutil.rmtree(path.rename(path.with_name(f"{path.name}.old")))
+        self._keep_only([*stored.saved_steps(self.folder)[-self._settings.keep :], best])
         (self.folder / stored.PLOT).write_text(loss_plot(self.losses[:step]))
+
+    def _keep_only(self, steps: list[Any]) -> None:
+        """Remove the other checkpoints. Each first stops counting as whole, in case of a crash."""
+        paths: Any = (self.folder / stored.CHECKPOINTS).glob("*")
+        for path in list(paths):
+            if not path.name.partition(".")[0].isdecimal() or path.name in map(str, steps):
+                continue
+            if self._remote:
+                (path / buckets.WHOLE).unlink(missing_ok=True)
+                path.rmtree()
+            else:
+                shutil.rmtree(path.rename(path.with_name(f"{path.name}.old")))
 
 
 @contextlib.contextmanager
@@ -167,8 +186,10 @@ def open_run(folder: Path, settings: Settings) -> Iterator[Run]:
                 check_folder(folder)
                 if hosts.leads():
                     folder.mkdir(parents=True, exist_ok=True)
-                    held.enter_context(filelock.FileLock(folder / _LOCK, timeout=0))
+                    held.enter_context(buckets.locked(folder / _LOCK))
             with hosts.together():
+                if buckets.is_remote(folder) and settings.tensorboard:
+                    raise JGemmaError("TensorBoard's log needs a run folder on a disk.")
                 if not folder.is_dir():
                     raise JGemmaError(f"Every host must see {folder}. Put it on shared storage.")
                 run = Run(folder, settings, held.enter_context(ThreadPoolExecutor(1)))
@@ -182,9 +203,13 @@ def open_run(folder: Path, settings: Settings) -> Iterator[Run]:
 
 
 def check_folder(folder: Path) -> None:
-    if folder.is_file():
+    if folder.exists() and not folder.is_dir():
         raise JGemmaError(f"{folder} is a file, and a run needs a folder. Choose another name.")
-    others = {path.name for path in folder.glob("*")} - {_LOCK, _DRAFT}
+    others = {path.name for path in folder.glob("*")} - {
+        _LOCK,
+        _DRAFT,
+        folder.name if buckets.is_remote(folder) else "",
+    }
     if others and stored.MANIFEST not in others:
         raise JGemmaError(f"{folder} is not empty and is not a run folder. Choose another.")
 
