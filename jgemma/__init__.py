@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jgemma.errors import JGemmaError
 
 if TYPE_CHECKING:
+    from jgemma.api.chat import Chat
     from jgemma.api.evaluation import evaluate, predict
     from jgemma.api.exporting import export
     from jgemma.api.finetuning import finetune
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from jgemma.api.publishing import push_to_hub
 
 __all__ = [
+    "Chat",
     "Completion",
     "JGemmaError",
     "Model",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Names resolve on first use, so that `jgemma --help` never waits for JAX.
 _HOMES = {
+    "Chat": "chat",
     "Completion": "generation",
     "Model": "model",
     "evaluate": "evaluation",

@@ -1,43 +1,21 @@
-"""`generate`, `stream` and `Chat`."""
+"""`generate` and `stream`."""
 
 import dataclasses
 import itertools
-import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 from rich.progress import MofNCompleteColumn, Progress
 
-from jgemma import hosts
 from jgemma.api.model import Model
+from jgemma.api.requests import Tools, engine_for, models_for, request_of, resolved, settings_for
 from jgemma.console import console
-from jgemma.decode import Completion, Engine, Models, Reply, Request, Settings
-from jgemma.decode.drafting import lenders
-from jgemma.decode.prompts import is_batch, request_for
+from jgemma.decode import Completion, Engine, Reply, Request
+from jgemma.decode.prompts import is_batch
 from jgemma.decode.request import check_number
 from jgemma.errors import JGemmaError
-from jgemma.modules import Decoder
-from jgemma.ops.quantized import FP8
-
-__all__ = [
-    "Chat",
-    "Completion",
-    "Stream",
-    "generate",
-    "models_for",
-    "request_of",
-    "settings_for",
-    "stream",
-]
 
 Stop = str | int | Sequence[str | int]
-Tools = Sequence[Mapping[str, Any]]
-
-# A chat's cache starts at this length, and doubles when the conversation outgrows it.
-_CHAT_LENGTH = 4096
-_GUESSES = 3
-_PANGRAM = "The quick brown fox jumps over 12 lazy dogs."
 
 
 def generate(
@@ -107,7 +85,7 @@ def generate(
         except JGemmaError as error:
             raise JGemmaError(f"prompts[{index}]: {error}") if batch else error from None
         requests += [dataclasses.replace(request, sample=sample) for sample in range(samples)]
-    results: list[Any] = _complete(_engine_for(model, models, requests, slots), requests)
+    results: list[Any] = _complete(engine_for(model, models, requests, slots), requests)
     if n is not None:
         results = [results[at : at + n] for at in range(0, len(results), n)]
     return results if batch else results[0]
@@ -126,68 +104,10 @@ def stream(
         raise JGemmaError("stream takes one prompt. Give a list of prompts to generate.")
     if model.tokenizer is None:
         raise JGemmaError("stream yields text, and this model has no tokenizer. Use generate.")
-    models, resolved = _resolve(model, settings)
-    request = request_of(model, prompt, resolved, chat, tools)
-    engine = _engine_for(model, models, [request])
+    models, chosen = resolved(model, settings)
+    request = request_of(model, prompt, chosen, chat, tools)
+    engine = engine_for(model, models, [request])
     return Stream(engine, request, lambda _: engine.free())
-
-
-def settings_for(model: Model, **given: Any) -> Settings:
-    """Checked settings, with the model's own defaults and stop tokens."""
-    names = {field.name for field in dataclasses.fields(Settings)} - {"stop_ids", "stop_strings"}
-    if unknown := given.keys() - names - {"stop"}:
-        known = ", ".join(sorted([*names, "stop"]))
-        raise JGemmaError(f"{min(unknown)} is not a setting of one reply. Those are: {known}.")
-    config = {} if model.source is None else model.source.generation
-    if given.get("seed") is None and jax.process_count() > 1:  # Every host must draw alike.
-        given["seed"] = hosts.everyones(secrets.randbits(63))[0]
-    stop_ids = () if model.tokenizer is None else model.tokenizer.stop_ids
-    return Settings.resolve(config, stop_ids, **given)
-
-
-def models_for(
-    model: Model,
-    draft: Model | str | None = None,
-    draft_tokens: int | None = None,
-    kv_cache: str | None = None,
-) -> Models:
-    """What an engine should run for these settings of `generate`."""
-    if kv_cache not in (None, "fp8"):
-        raise JGemmaError(f'kv_cache must be "fp8" or left out, not {kv_cache!r}.')
-    models = Models(Model.required(model, "generate").decoder, cache_type=kv_cache and FP8)
-    if models.target.classifier:
-        raise JGemmaError("This model is a classifier. Use predict.")
-    if draft is None:
-        if draft_tokens is not None:
-            raise JGemmaError('draft_tokens needs a draft: a smaller model, or "lookup".')
-        return models
-    check_number("draft_tokens", guesses := _GUESSES if draft_tokens is None else draft_tokens)
-    if draft == "lookup":
-        return dataclasses.replace(models, guesses=guesses)
-    if not isinstance(draft, Model):
-        raise JGemmaError(f'draft must be what jgemma.load returns, or "lookup"; not {draft!r}.')
-    if draft.decoder.drafter:
-        _check_drafter(model.decoder, draft.decoder)
-    ours, theirs = model.tokenizer, draft.tokenizer
-    if ours and theirs and ours.encode(_PANGRAM) != theirs.encode(_PANGRAM):
-        raise JGemmaError("The draft has another tokenizer. Use a model of the same family.")
-    return dataclasses.replace(models, draft=draft.decoder, guesses=guesses)
-
-
-def _check_drafter(target: Decoder, draft: Decoder) -> None:
-    lent = [target.config.layers[index] for index in lenders(target.config)]
-    theirs = {(index, x.kv_heads, x.head_size, x.window) for index, x in enumerate(lent)}
-    ours = {(x.borrows, x.kv_heads, x.head_size, x.window) for x in draft.config.layers}
-    if draft.config.backbone_size != target.config.hidden_size or not ours <= theirs:
-        raise JGemmaError("This drafter was made for another model. Use the one of the same size.")
-    if target.mesh or draft.mesh or target.dtype != draft.dtype:
-        raise JGemmaError("A drafter and its model must be on one device, and of one dtype.")
-
-
-def _resolve(model: Model, given: Mapping[str, Any]) -> tuple[Models, Settings]:
-    settings = dict(given)
-    engine = {name: settings.pop(name, None) for name in ("draft", "draft_tokens", "kv_cache")}
-    return models_for(model, **engine), settings_for(model, **settings)
 
 
 class Stream(Iterator[str]):
@@ -221,83 +141,6 @@ class Stream(Iterator[str]):
             self.completion = self.reply.completion()
             if self._on_end:
                 self._on_end(self.completion)
-
-
-class Chat:
-    """A conversation that keeps its cache, so that each turn computes only what is new.
-
-    It takes the settings of `stream`. `messages` is a plain list, and may be edited between turns.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        system: str | None = None,
-        *,
-        tools: Tools | None = None,
-        **settings: Any,
-    ):
-        if model.tokenizer is None:
-            raise JGemmaError("A chat needs a tokenizer, and this model has none.")
-        model.tokenizer.require_chat()
-        self.messages: list[dict[str, Any]] = (
-            [] if system is None else [{"role": "system", "content": system}]
-        )
-        self._model, self._tools = model, tools
-        self._models, self._settings = _resolve(model, settings)
-        self._engine: Engine | None = None
-        self._stream: Stream | None = None
-
-    def send(self, text: str | Sequence[Mapping[str, Any]]) -> Stream:
-        """The reply to a user's text or parts. A reply that is still open ends where it is."""
-        if self._stream:
-            self._stream.close()
-        model, message = self._model, {"role": "user", "content": text}
-        prompt = [*self.messages, message]
-        request = request_of(model, prompt, self._settings, True, self._tools)
-        length = request.longest(model.config.context_length)
-        if self._engine is None or self._engine.broken or self._engine.length < length:
-            self._engine = None  # Free the old cache first.
-            length = max(length, _CHAT_LENGTH)
-            self._engine = Engine(self._models, model.tokenizer, length=length, requests=1)
-
-        answer = {"role": "assistant", "content": ""}
-
-        def record(completion: Completion) -> None:
-            answer["content"] = completion.text
-            if not completion.tokens:  # The turn never began.
-                self.messages[:] = [
-                    m for m in self.messages if m is not message and m is not answer
-                ]
-
-        self._stream = Stream(self._engine, request, record)
-        self.messages += [message, answer]
-        return self._stream
-
-
-def request_of(
-    model: Model,
-    prompt: Any,
-    settings: Settings,
-    chat: bool | None = None,
-    tools: Tools | None = None,
-    *,
-    fit: bool = True,
-) -> Request:
-    """With `fit`, it is checked against the model's context."""
-    request = request_for(
-        prompt, model.config, model.tokenizer, model.check_ids, settings, chat, tools, model.see
-    )
-    if fit:
-        request.check_fits(model.config.context_length)
-    return request
-
-
-def _engine_for(
-    model: Model, models: Models, requests: Sequence[Request], slots: int | None = None
-) -> Engine:
-    length = max(request.longest(model.config.context_length) for request in requests)
-    return Engine(models, model.tokenizer, length=length, slots=slots, requests=len(requests))
 
 
 def _complete(engine: Engine, requests: Sequence[Request]) -> list[Completion]:

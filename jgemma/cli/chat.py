@@ -32,7 +32,7 @@ def command(
 ) -> None:
     """Talk with a model, one line for each message."""
     arguments = locals()
-    from jgemma.api.generation import Chat
+    from jgemma.api.chat import Chat
     from jgemma.console import console, say
 
     loaded = options.load(arguments, max_length=max_length)

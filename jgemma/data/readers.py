@@ -1,34 +1,22 @@
-"""Rows from files and sequences, each with the place that an error should name."""
+"""Rows from whatever a user gives: files, a hub data set, a table or a sequence."""
 
 import dataclasses
 import functools
-import gzip
-import io
 import itertools
-import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any
 
-import numpy as np
-
-from jgemma.data import tables
+from jgemma.data.files import READERS, Row, files_at, kind_of, without_nulls
 from jgemma.errors import JGemmaError, extra
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95})/\w[\w.-]{0,95}(:.+)?")
-_BLOCK = 1 << 20  # Characters read at a time.
-_LARGEST_ROW = 1 << 26
-
-
-class Row(NamedTuple):
-    place: str
-    value: Any
 
 
 @contextmanager
@@ -87,13 +75,13 @@ def home_of(data: Data) -> Path:
 
 
 def files_of(data: Data) -> list[Path]:
-    return _files(path) if (path := _path_of(data)) else []
+    return files_at(path) if (path := _path_of(data)) else []
 
 
 def _is_on_hub(name: Any) -> bool:
     """OWNER/NAME, unless it may be a mistyped path: with a file's suffix, or into a folder."""
     found = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
-    return found is not None and _kind(Path(name)) not in READERS and not Path(found[1]).exists()
+    return found is not None and kind_of(Path(name)) not in READERS and not Path(found[1]).exists()
 
 
 @functools.lru_cache(maxsize=4)
@@ -117,15 +105,15 @@ def read_rows(data: Data) -> Iterator[Row]:
     elif _is_on_hub(data):
         yield from read_rows(_from_hub(str(data)))
     elif isinstance(data, str | os.PathLike):
-        for path in _files(Path(data).expanduser()):
+        for path in files_at(Path(data).expanduser()):
             try:
-                yield from READERS[_kind(path)](path)
+                yield from READERS[kind_of(path)](path)
             except (OSError, EOFError, zlib.error) as error:
                 cause = getattr(error, "strerror", None) or error
                 raise JGemmaError(f"Cannot read {path}: {cause}.") from None
     elif hasattr(data, "to_dict") and hasattr(data, "iloc"):  # A DataFrame.
         for number, value in enumerate(data.to_dict("records"), 1):
-            yield Row(f"Row {number}", _without_nulls(value))
+            yield Row(f"Row {number}", without_nulls(value))
     elif isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise JGemmaError(
             f"Data should be a file, a folder or a sequence of dicts, not a {type(data).__name__}. "
@@ -134,177 +122,4 @@ def read_rows(data: Data) -> Iterator[Row]:
     else:
         is_table = hasattr(data, "column_names")
         for number, value in enumerate(data, 1):
-            yield Row(f"Row {number}", _without_nulls(value) if is_table else value)
-
-
-def _kind(path: Path) -> str:
-    """The suffix, or for gzipped text the one before it."""
-    inner = Path(path.name.lower().removesuffix(".gz")).suffix
-    return path.suffix.lower() if inner in (".parquet", ".xlsx") else inner
-
-
-def _files(path: Path) -> list[Path]:
-    kinds = ", ".join(READERS)
-    if path.is_dir():
-        files = sorted(
-            file
-            for file in path.rglob("*")
-            if _kind(file) in READERS
-            and file.is_file()
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        )
-        if not files:
-            raise JGemmaError(f"{path} holds no data files ({kinds}).")
-        return files
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a very long name.)
-        raise JGemmaError(f"There is no file or folder named {path}.")
-    if _kind(path) not in READERS:
-        raise JGemmaError(f"Cannot read {path}: a data file's name must end in one of {kinds}.")
-    return [path]
-
-
-def _without_nulls(value: Any) -> Any:
-    """An Arrow table gives each object every other row's keys, as nulls."""
-    if isinstance(value, np.ndarray):  # How a DataFrame holds Parquet's lists.
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return list(map(_without_nulls, value))
-    return value
-
-
-def _open(path: Path) -> TextIO:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
-
-
-def _read_lines(file: TextIO, size: int, line: int) -> str:
-    """About `size` characters, as whole lines. `line` is the number of the first."""
-    text = file.read(size) + file.readline()
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line += text.count("\n", 0, error.start)
-        raise JGemmaError(
-            f"{file.name}, line {line}: The file is not UTF-8 text. Save it as UTF-8."
-        ) from None
-    return text
-
-
-def read_text(path: Path) -> Iterator[Row]:
-    """A document for each block, which bounds the tokenizer's memory."""
-    line = 1
-    with _open(path) as file:
-        while text := _read_lines(file, _BLOCK, line):
-            yield Row(f"{path}, line {line}", {"text": text})
-            line += text.count("\n")
-
-
-def read_table(path: Path) -> Iterator[Row]:
-    def lines(file: TextIO) -> Iterator[str]:
-        line = 1
-        while text := _read_lines(file, _BLOCK, line):
-            yield from io.StringIO(text)
-            line += text.count("\n")
-
-    with _open(path) as file:
-        usual = "\t" if _kind(path) == ".tsv" else ","
-        yield from map(Row._make, tables.delimited(lines(file), str(path), usual, _LARGEST_ROW))
-
-
-def read_json(path: Path) -> Iterator[Row]:
-    """Objects, one after another or in lists. People give either form either suffix."""
-    with _open(path) as file:
-        stream = _JsonStream(file)
-        while start := stream.peek():
-            if start != "[":
-                yield stream.value()
-                continue
-            stream.skip()
-            while stream.peek() not in ("]", ""):
-                yield stream.value()
-                if stream.peek() == ",":
-                    stream.skip()
-                elif stream.peek() not in ("]", ""):
-                    raise JGemmaError(f"{stream.place()}: A comma is missing before this row.")
-            if not stream.peek():
-                raise JGemmaError(f"{stream.place()}: The file ends before the list's closing ].")
-            stream.skip()
-
-
-class _JsonStream:
-    """Parses one value at a time, so that memory stays small and each value's line is known."""
-
-    _decode = json.JSONDecoder().raw_decode
-    _content = re.compile(r"[^\s\ufeff]")  # Joining files leaves byte-order marks between them.
-
-    def __init__(self, file: TextIO):
-        self._file = file
-        self._text = ""
-        self._at = 0
-        self._line = 1
-
-    def place(self) -> str:
-        return f"{self._file.name}, line {self._line}"
-
-    def peek(self) -> str:
-        """Move to the next character that is not blank. At the end it is empty."""
-        while not (found := self._content.search(self._text, self._at)):
-            self._move(len(self._text))
-            if not self._read_more():
-                return ""
-        self._move(found.start())
-        return found[0]
-
-    def skip(self) -> None:
-        self._at += 1
-
-    def value(self) -> Row:
-        place = self.place()
-        while True:
-            try:
-                value, end = self._decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                # Blocks end between lines, so a value that is only unfinished fails at the end.
-                if error.pos < len(self._text) or not self._read_more():
-                    raise JGemmaError(f"{place}: {self._explain(error)}") from None
-            except (ValueError, RecursionError):
-                raise JGemmaError(
-                    f"{place}: The row is nested too deeply, or holds a huge number."
-                ) from None
-            else:
-                self._move(end)
-                return Row(place, value)
-
-    def _explain(self, error: json.JSONDecodeError) -> str:
-        if not self._content.search(error.doc, error.pos):
-            return "The file ends in the middle of this row."
-        line = self._line + self._text.count("\n", self._at, error.pos)
-        cause = error.msg.removesuffix(" at")
-        there = error.doc[error.pos : error.pos + 20].partition("\n")[0]
-        return f"The row is not valid JSON ({cause} at line {line}, where it reads {there!r})."
-
-    def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        rest = self._text[self._at :]
-        if len(rest) > _LARGEST_ROW:
-            raise JGemmaError(f"{self.place()}: The row is over {_LARGEST_ROW:,} characters long.")
-        more = _read_lines(self._file, max(_BLOCK, len(rest)), self._line + rest.count("\n"))
-        self._text, self._at = rest + more, 0
-        return bool(more)
-
-
-READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    ".json": read_json,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".txt": read_text,
-    ".csv": read_table,
-    ".tsv": read_table,
-    ".xlsx": lambda path: map(Row._make, tables.workbook(path)),
-    ".parquet": lambda path: (Row(at, _without_nulls(row)) for at, row in tables.parquet(path)),
-}
+            yield Row(f"Row {number}", without_nulls(value) if is_table else value)

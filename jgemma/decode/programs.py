@@ -46,7 +46,7 @@ class Programs:
 
     def __init__(self, models: steps.Models, slots: int, length: int):
         self._weights, self._structure = jax.tree.flatten(models)
-        kinds = tuple((x.aval, x.sharding) for x in self._weights)
+        kinds = tuple((jax.typeof(x), getattr(x, "sharding", None)) for x in self._weights)
         self._programs = _shared(self._structure, kinds, slots, length)
         self._length, self._announced = length, False
 

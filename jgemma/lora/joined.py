@@ -36,6 +36,7 @@ def _linears(decoder: Decoder) -> list[Linear]:
 
 def _of(linear: Linear, dtype: Any) -> LowRank:
     parts = [y for x in linear.adapters.values() for y in (*x.arrays.values(), x.alpha)]
+    parts.append(linear.weight.get_value())  # DoRA's gains depend on it.
     before, update = _made.get(linear, ([], None))
     if update is None or len(before) != len(parts) or not all(map(operator.is_, before, parts)):
         _made[linear] = parts, (update := _join(linear, dtype))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jgemma import lora
-from jgemma.api.generation import models_for, request_of, settings_for
 from jgemma.api.model import Model
+from jgemma.api.requests import models_for, request_of, settings_for
 from jgemma.decode import Engine, Request
 from jgemma.decode.prompts import is_batch
 from jgemma.errors import JGemmaError

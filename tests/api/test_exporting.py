@@ -137,7 +137,7 @@ def test_keeps_companions_but_no_code_or_pickles(source, out):
         (source / name).touch()
     folders.edit_json(source / "config.json", auto_map={"AutoModel": "modeling.Model"})
     jgemma.export(jgemma.load(source), out)
-    assert {path.name for path in out.iterdir()} == kept
+    assert {path.name for path in out.iterdir()} == kept | {"README.md"}
     for name in kept - {"config.json", "model.safetensors"}:
         assert (out / name).read_bytes() == (source / name).read_bytes()
     assert "auto_map" not in folders.read_json(out / "config.json")

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import jgemma
-from jgemma.api.generation import Chat
+from jgemma.api.chat import Chat
 from jgemma.api.model import Model
 from jgemma.console import console
 from jgemma.decode import Engine

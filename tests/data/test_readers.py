@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jgemma.data import readers
+from jgemma.data import files, readers
 from jgemma.errors import JGemmaError
 
 ROWS = [{"text": "é\u2028\n]"}, {"text": "b", "more": [1.5, {"x": None}]}, {"text": "c"}]
@@ -11,7 +11,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 @pytest.fixture(params=[1, 1 << 20], autouse=True)
 def block(request, monkeypatch):
-    monkeypatch.setattr(readers, "_BLOCK", request.param)
+    monkeypatch.setattr(files, "_BLOCK", request.param)
 
 
 def read(path):
