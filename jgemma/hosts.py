@@ -1,6 +1,7 @@
 """Several processes that run one program. With one process, each of these is trivial."""
 
 import contextlib
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jgemma.errors import JGemmaError
+from jgemma.pools import Crew
 
 
 def join(hosts: str) -> None:
@@ -38,6 +40,19 @@ def everyones(value: int) -> list[int]:
         return [value]
     halves = multihost_utils.process_allgather(np.array([value], np.uint64).view(np.uint32))
     return np.ascontiguousarray(halves).view(np.uint64).ravel().tolist()
+
+
+def crew() -> Crew:
+    return Crew(jax.process_index(), jax.process_count(), _exchange)
+
+
+def _exchange(value: Any) -> list[Any]:
+    if jax.process_count() == 1:
+        return [value]
+    ours = pickle.dumps(value)
+    size = 1 << max(everyones(len(ours))).bit_length()  # Each size is a program to compile.
+    everyone = multihost_utils.process_allgather(np.frombuffer(ours.ljust(size), np.uint8))
+    return [pickle.loads(row.tobytes()) for row in everyone]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -86,6 +86,28 @@ def padded(x: Array, mesh: Any, value: int = 0) -> Array:
     """`[rows, length, ...]`, grown so that it splits as `TOKENS`."""
     spare = -x.shape[0] % ways(mesh, *ROWS), -x.shape[1] % ways(mesh, "sequence")
     return jnp.pad(x, [(0, n) for n in (*spare, *[0] * (x.ndim - 2))], constant_values=value)
+
+
+def own_rows(count: int, mesh: Any) -> Collection[int]:
+    """Those of a batch's rows that this host must make, for `spread`."""
+    if not _is_spread(count, mesh):
+        return range(count)
+    places = NamedSharding(mesh, P(ROWS)).addressable_devices_indices_map((count,))
+    return {row for index in places.values() for row in range(count)[index[0]]}  # type: ignore[index]
+
+
+def spread(batch: Any, mesh: Any) -> Any:
+    """One batch from each host's `own_rows` of it."""
+    if not _is_spread(len(batch.tokens), mesh):
+        return batch
+    where = NamedSharding(mesh, P(ROWS))
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, where, x.__getitem__), batch
+    )
+
+
+def _is_spread(rows: int, mesh: Any) -> bool:
+    return jax.process_count() > 1 and rows % ways(mesh, *ROWS) == 0
 
 
 # The rest are for code under `per_device`, and do nothing outside it.

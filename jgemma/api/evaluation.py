@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import rich.progress
 
-from jgemma import backend, lora, sharding
+from jgemma import backend, hosts, lora, sharding
 from jgemma.api.examples import examples_for, tokenizer_of, with_images
 from jgemma.api.model import Model
 from jgemma.console import console
@@ -120,9 +120,8 @@ def of_pairs(
     beta: float = 0.1,
     kind: str = "sigmoid",
 ) -> Examiner:
-    examples = tasks.pairs(
-        data, tokenizer_of(model), length_limit(max_length, model.config.context_length)
-    )
+    limit = length_limit(max_length, model.config.context_length)
+    examples = tasks.pairs(data, tokenizer_of(model), limit, crew=hosts.crew())
     work = list(map(jax.device_get, with_reference(_packed(examples, reference), reference)))
 
     def examine(decoder: Decoder) -> dict[str, float]:
@@ -140,14 +139,14 @@ def of_pairs(
 
 
 def with_reference(work: Any, reference: Decoder) -> Any:
-    return work.map(lambda batch: batch._replace(values=reference_scores(reference, batch)))
+    return work.map(lambda x: x._replace(values=reference_scores(reference, x, shared=True)))
 
 
 def of_labels(model: Model, data: Data, max_length: int | None) -> Examiner:
     assert model.decoder.classifier is not None
     limit = length_limit(max_length, model.config.context_length)
     examples, labels = tasks.labelled(
-        data, tokenizer_of(model), limit, model.decoder.classifier.labels
+        data, tokenizer_of(model), limit, model.decoder.classifier.labels, hosts.crew()
     )
 
     def examine(decoder: Decoder) -> dict[str, float]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jgemma import hosts
 from jgemma.api.model import Model
 from jgemma.console import say
 from jgemma.data import Data, Examples, length_limit, prepare
@@ -17,7 +18,7 @@ def examples_for(
     model: Model, data: Data, max_length: int | None, date: datetime.date | None = None
 ) -> Examples:
     limit = length_limit(max_length, model.config.context_length)
-    examples = prepare(data, model.tokenizer, max_length=limit, date=date)
+    examples = prepare(data, model.tokenizer, max_length=limit, date=date, crew=hosts.crew())
     if (largest := examples.largest_id) >= model.config.vocab_size:
         row = examples.offsets.searchsorted(examples.tokens.argmax(), side="right")
         raise JGemmaError(

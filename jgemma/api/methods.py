@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgemma import lora, sharding
+from jgemma import hosts, lora, sharding
 from jgemma.api import evaluation
 from jgemma.api.examples import examples_for, tokenizer_of, with_images
 from jgemma.api.generation import generate
@@ -31,9 +31,9 @@ _PROMPTS_IN_A_STEP = 4
 def _from_examples(
     decoder: Decoder, loss: Any, examples: Examples, settings: Settings, examiner: Any, finish: Any
 ) -> Course:
-    """A course over fixed examples. `finish` completes their data set of batches."""
-    schedule, plain = lay_out(examples, settings, sharding.ways(decoder.mesh, *sharding.ROWS))
-    ready = finish(plain)
+    """A course over fixed examples. `finish` completes their batches, and has them spread."""
+    schedule, plain = lay_out(examples, settings, decoder.mesh)
+    ready = finish(plain, functools.partial(sharding.spread, mesh=decoder.mesh))
 
     def batch(step: int, _: Any) -> tuple[Batch, dict[str, float]]:
         return ready[step - 1], {}
@@ -49,7 +49,10 @@ def _supervised(
         raise JGemmaError("tune names vision, and the data has no images.")
     model = Model(decoder, model.tokenizer, model.source)
     examiner = functools.partial(evaluation.of_tokens, model, max_length=settings.max_length)
-    finish = functools.partial(with_images, model=model, examples=examples)
+
+    def finish(batches: Any, spread: Any) -> Any:
+        return with_images(batches, model, examples).map(spread)
+
     return _from_examples(decoder, next_token_loss, examples, settings, examiner, finish)
 
 
@@ -58,14 +61,17 @@ def _preferences(
 ) -> Course:
     """The reference is the decoder as it starts: the same base, and any adapters that it has."""
     limit = length_limit(settings.max_length, model.config.context_length)
-    examples = tasks.pairs(data, tokenizer_of(model), limit, date)
+    examples = tasks.pairs(data, tokenizer_of(model), limit, date, hosts.crew())
     say(str(examples.summary))
     options: dict[str, Any] = {"beta": settings.beta or 0.1, "kind": settings.dpo_loss}
     examiner = functools.partial(
         evaluation.of_pairs, model, reference=decoder, max_length=limit, **options
     )
     loss = functools.partial(dpo.preference_loss, **options)
-    finish = functools.partial(evaluation.with_reference, reference=decoder)
+
+    def finish(batches: Any, spread: Any) -> Any:
+        return evaluation.with_reference(batches.map(spread), decoder)
+
     return _from_examples(decoder, loss, examples, settings, examiner, finish)
 
 
@@ -74,7 +80,7 @@ def _classification(
 ) -> Course:
     limit = length_limit(settings.max_length, model.config.context_length)
     known = decoder.classifier.labels if decoder.classifier else None
-    examples, labels = tasks.labelled(data, tokenizer_of(model), limit, known)
+    examples, labels = tasks.labelled(data, tokenizer_of(model), limit, known, hosts.crew())
     task = "regression" if len(labels) == 1 else f"{len(labels)} classes"
     say("\n".join([f"Read {len(examples):,} rows, for {task}.", *examples.summary.notes()]))
     if known is None:
@@ -83,7 +89,9 @@ def _classification(
     examiner = functools.partial(
         evaluation.of_labels, Model(decoder, model.tokenizer), max_length=limit
     )
-    return _from_examples(decoder, classify.label_loss, examples, settings, examiner, lambda x: x)
+    return _from_examples(
+        decoder, classify.label_loss, examples, settings, examiner, lambda x, spread: x.map(spread)
+    )
 
 
 def _rewarded(

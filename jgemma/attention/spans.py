@@ -37,10 +37,12 @@ def segment_spans(segments: Int[Array, "B T"], *, window: int | None = None) -> 
 def prefix_spans(
     positions: Int[Array, "B T"], segments: Int[Array, "B T"], window: int | None
 ) -> Spans:
-    """What each token sees of the start of its row, as far as its document's first position."""
+    """What each token sees of the last document that began at position 0, as far as its own did."""
     start, end = segment_spans(segments)
+    origin = lax.cummax(jnp.where(positions == 0, end - 1, 0), axis=1)
     oldest = 0 * positions if window is None else jnp.maximum(positions + 1 - window, 0)
-    return Spans(oldest, jnp.where(segments == 0, 0, positions + 1 - (end - start)))
+    shared = jnp.where(segments == 0, 0, positions + 1 - (end - start))
+    return Spans(origin + oldest, origin + shared)
 
 
 def reach_in_runs(inside: Bool[Array, "B T"]) -> Int[Array, "B T"]:

@@ -19,7 +19,6 @@ from jgemma.data.shapes import Document, Text, Tokens, recognise
 from jgemma.data.summary import Summary
 from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer, pictures
-from jgemma.text.messages import images_in
 
 _BATCH_CHARACTERS = 1 << 21
 CHECKED_ROWS = 5000
@@ -42,7 +41,10 @@ class Examples:
     images: Sequence[Any] = ()
     """Their tokens have negative ids, as `jgemma.text.pictures` numbers them."""
     splits: np.ndarray | None = None
-    """If each example is two documents, the length of its first."""
+    """If each example is two documents: the first's length, and how much of it opens the second.
+
+    That part is not repeated.
+    """
     values: np.ndarray | None = None
     """A number for each example, such as its class."""
 
@@ -89,7 +91,7 @@ class Examples:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for part in (self.offsets, self.tokens, self.scored, self.splits, self.values):
-            digest.update(b"" if part is None else part.data)
+            digest.update(b"" if part is None else part.ravel().data)
         for image in map(pictures.data_of, self.images):
             digest.update(image if isinstance(image, bytes) else image.tobytes())
         return digest.hexdigest()
@@ -116,23 +118,14 @@ def check(data: Data) -> None:
         require_some(summary)
 
 
-def has_images(data: Data) -> bool:
-    documents = (document for _, document in _documents(data, Summary(max_length=0)))
-    return any(images_in(getattr(document, "messages", [])) for document in documents)
-
-
 def stream_examples(
     data: Data,
     tokenizer: Tokenizer | None,
     summary: Summary,
     date: datetime.date | None,
     images: list[Any] | None = None,
-    whole: bool = True,
 ) -> Iterator[Example]:
-    """Examples in the data's order, counted in `summary` as they pass, and added to `images`.
-
-    If this is the `whole` data set, it must give some.
-    """
+    """Examples in the data's order, counted in `summary` as they pass, and added to `images`."""
     images = [] if images is None else images
     if summary.max_length < 2:
         raise JGemmaError(f"max_length must be at least 2, not {summary.max_length}.")
@@ -144,8 +137,6 @@ def stream_examples(
         for example in _fitted(place, row, bos_id, summary):
             summary.count(*example)
             yield example
-    if whole:
-        require_some(summary)
 
 
 def require_some(summary: Summary) -> None:

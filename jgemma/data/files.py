@@ -16,6 +16,9 @@ from jgemma.errors import JGemmaError
 
 _BLOCK = 1 << 20  # Characters read at a time.
 _LARGEST_ROW = 1 << 26
+_LONG_LINE = 1 << 20  # Past this much of one, a block may end inside it.
+_LONGEST_LITERAL = 16
+_TOO_LONG = f"The row is over {_LARGEST_ROW:,} characters long."
 
 
 class Row(NamedTuple):
@@ -65,9 +68,9 @@ def _open(path: Path) -> TextIO:
     return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _read_lines(file: TextIO, size: int, line: int) -> str:
-    """About `size` characters, as whole lines. `line` is the number of the first."""
-    text = file.read(size) + file.readline()
+def _read_lines(file: TextIO, size: int, line: int, most: int = _LARGEST_ROW) -> str:
+    """`size` characters, and up to `most` more to end a line. `line` is the number of the first."""
+    text = file.read(size) + file.readline(most)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -82,7 +85,7 @@ def read_text(path: Path) -> Iterator[Row]:
     """A document for each block, which bounds the tokenizer's memory."""
     line = 1
     with _open(path) as file:
-        while text := _read_lines(file, _BLOCK, line):
+        while text := _read_lines(file, _BLOCK, line, _LONG_LINE):
             yield Row(f"{path}, line {line}", {"text": text})
             line += text.count("\n")
 
@@ -91,6 +94,9 @@ def read_table(path: Path) -> Iterator[Row]:
     def lines(file: TextIO) -> Iterator[str]:
         line = 1
         while text := _read_lines(file, _BLOCK, line):
+            if len(text) - text.rfind("\n") > _LARGEST_ROW:
+                place = line + text.count("\n")
+                raise JGemmaError(f"{path}, line {place}: {_TOO_LONG}")
             yield from io.StringIO(text)
             line += text.count("\n")
 
@@ -130,9 +136,11 @@ class _JsonStream:
         self._text = ""
         self._at = 0
         self._line = 1
+        self._earlier = 0  # Rows that began on this line.
 
     def place(self) -> str:
-        return f"{self._file.name}, line {self._line}"
+        within = f", row {self._earlier + 1}" if self._earlier else ""
+        return f"{self._file.name}, line {self._line}{within}"
 
     def peek(self) -> str:
         """Move to the next character that is not blank. At the end it is empty."""
@@ -152,14 +160,17 @@ class _JsonStream:
             try:
                 value, end = self._decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                # Blocks end between lines, so a value that is only unfinished fails at the end.
-                if error.pos < len(self._text) or not self._read_more():
-                    raise JGemmaError(f"{place}: {self._explain(error)}") from None
+                explained = self._explain(error)
+                near_end = len(self._text) - error.pos < _LONGEST_LITERAL
+                unfinished = near_end or error.msg.startswith("Unterminated string")
+                if not (unfinished and self._read_more()):
+                    raise JGemmaError(f"{place}: {explained}") from None
             except (ValueError, RecursionError):
                 raise JGemmaError(
                     f"{place}: The row is nested too deeply, or holds a huge number."
                 ) from None
             else:
+                self._earlier += 1
                 self._move(end)
                 return Row(place, value)
 
@@ -172,14 +183,16 @@ class _JsonStream:
         return f"The row is not valid JSON ({cause} at line {line}, where it reads {there!r})."
 
     def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
+        if lines := self._text.count("\n", self._at, to):
+            self._line, self._earlier = self._line + lines, 0
         self._at = to
 
     def _read_more(self) -> bool:
         rest = self._text[self._at :]
         if len(rest) > _LARGEST_ROW:
-            raise JGemmaError(f"{self.place()}: The row is over {_LARGEST_ROW:,} characters long.")
-        more = _read_lines(self._file, max(_BLOCK, len(rest)), self._line + rest.count("\n"))
+            raise JGemmaError(f"{self.place()}: {_TOO_LONG}")
+        line = self._line + rest.count("\n")
+        more = _read_lines(self._file, max(_BLOCK, len(rest)), line, _LONG_LINE)
         self._text, self._at = rest + more, 0
         return bool(more)
 

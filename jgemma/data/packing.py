@@ -2,13 +2,13 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Collection
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jgemma.data.examples import Examples
+from jgemma.data.examples import Example, Examples
 from jgemma.errors import JGemmaError
 
 if TYPE_CHECKING:
@@ -44,26 +44,32 @@ def pack(
     return grain.MapDataset.source(_Rows(examples, length, packing, epochs, seed))
 
 
-def batches(rows: "grain.MapDataset[Batch]", batch_size: int) -> "grain.MapDataset[Batch]":
-    """Batches of one shape: the last is filled up with empty rows."""
+def batches(
+    rows: "grain.MapDataset[Batch]", batch_size: int, only: Collection[int] | None = None
+) -> "grain.MapDataset[Batch]":
+    """Batches of one shape: the last is filled up with empty rows.
+
+    With `only`, just those rows of each batch are made, and the others are empty.
+    """
+    import grain
+
     if batch_size < 1:
         raise JGemmaError(f"batch_size must be at least 1, not {batch_size}.")
-    return rows.batch(batch_size, batch_fn=partial(_stack, size=batch_size))
+    blank = _empty(len(rows[0].tokens), rows[0].values)
+    places = range(batch_size) if only is None else only
+
+    def batch(start: int) -> Batch:
+        made = {at: rows[start + at] for at in places if start + at < len(rows)}
+        fields = zip(*(made.get(at, blank) for at in range(batch_size)), strict=True)
+        return Batch._make(None if field[0] is None else np.stack(field) for field in fields)
+
+    return grain.MapDataset.range(0, len(rows), batch_size).map(batch)
 
 
-def _empty(*shape: int) -> Batch:
-    return Batch(*(np.full(shape, fill, np.int32) for fill in (0, 0, 0, -1)))
-
-
-def _stack(rows: Sequence[Batch], size: int) -> Batch:
-    batch = _empty(size, len(rows[0].tokens))
-    for field, values in zip(batch[:4], zip(*rows, strict=True), strict=False):
-        field[: len(rows)] = values
-    if rows[0].values is None:
-        return batch
-    return batch._replace(
-        values=np.pad([row.values for row in rows], [(0, size - len(rows)), (0, 0)])
-    )
+def _empty(length: int, values: np.ndarray | None) -> Batch:
+    """A row of padding, with values of that array's type."""
+    row = Batch(*(np.full(length, fill, np.int32) for fill in (0, 0, 0, -1)))
+    return row if values is None else row._replace(values=np.zeros(length, values.dtype))
 
 
 class _Rows:
@@ -106,24 +112,30 @@ class _Rows:
         epoch, index = divmod(index, self._rows)
         order, members = self._plan(epoch)
         first, last = self._starts[order[index] : order[index] + 2]
-        row, start = _empty(self._length), 0
-        splits, values, segment = self._examples.splits, self._examples.values, 0
-        if values is not None:
-            row = row._replace(values=np.zeros(self._length, values.dtype))
-        for member in members[first:last]:
-            whole, cuts = self._examples[member], [] if splits is None else [splits[member]]
-            for tokens, scored in zip(
-                *(np.split(x, cuts) if cuts else [x] for x in whole), strict=True
-            ):
-                end, segment = start + len(tokens), segment + 1
-                row.tokens[start:end] = tokens
-                row.positions[start:end] = np.arange(len(tokens))
-                row.segments[start:end] = segment
-                row.labels[start : end - 1] = np.where(scored[1:], tokens[1:], -1)
-                if values is not None:
-                    row.values[start:end] = values[member]
-                start = end
+        values = self._examples.values
+        row, start = _empty(self._length, values), 0
+        documents = ((x, *y) for x in members[first:last] for y in self._documents(x))
+        for segment, (member, (tokens, scored), position) in enumerate(documents, 1):
+            end = start + len(tokens)
+            row.tokens[start:end] = tokens
+            row.positions[start:end] = np.arange(position, position + len(tokens))
+            row.segments[start:end] = segment
+            row.labels[start : end - 1] = np.where(scored[1:], tokens[1:], -1)
+            if values is not None:
+                row.values[start:end] = values[member]
+            start = end
         return row
+
+    def _documents(self, member: int) -> list[tuple[Example, int]]:
+        """Each with its first position."""
+        whole, splits = self._examples[member], self._examples.splits
+        if splits is None:
+            return [(whole, 0)]
+        cut, shared = splits[member]
+        return [
+            (Example(*(x[:cut] for x in whole)), 0),
+            (Example(*(x[cut:] for x in whole)), shared),
+        ]
 
 
 def _best_fit(lengths: list[int], capacity: int) -> np.ndarray:

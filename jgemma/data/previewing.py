@@ -5,7 +5,7 @@ from itertools import groupby, islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from jgemma.data.examples import Example, stream_examples
+from jgemma.data.examples import Example, require_some, stream_examples
 from jgemma.data.readers import Data
 from jgemma.data.summary import Summary
 from jgemma.errors import JGemmaError
@@ -37,7 +37,10 @@ def preview(
     summary = summary or Summary(max_length)
     summary.max_length = max_length
     examples = stream_examples(data, tokenizer, summary, date)
-    return [_shown(example, tokenizer) for example in islice(examples, rows)]
+    shown = [_shown(example, tokenizer) for example in islice(examples, rows)]
+    if rows != 0:
+        require_some(summary)
+    return shown
 
 
 def _shown(example: Example, tokenizer: Tokenizer | None) -> Preview:

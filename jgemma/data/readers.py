@@ -43,11 +43,14 @@ class View:
         return (row.value for row in self.rows())
 
 
+@dataclasses.dataclass(frozen=True)
 class Placed(View):
-    """Rows that have been read."""
+    """Some of its rows, which have been read."""
+
+    read: Iterable[Row]
 
     def rows(self) -> Iterator[Row]:
-        return iter(self.data)
+        return iter(self.read)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Summary:
     def add(self, later: "Summary") -> None:
         for name in ("shapes", "unused", "dropped", "changed", "examples", "tokens", "scored"):
             setattr(self, name, getattr(self, name) + getattr(later, name))
-        self.first = later.first | self.first
+        self.max_length, self.first = later.max_length, later.first | self.first
 
     def drop(self, place: str, reason: str) -> None:
         self.dropped[reason] += 1

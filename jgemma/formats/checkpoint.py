@@ -2,10 +2,7 @@
 
 import contextlib
 import math
-import os
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +14,6 @@ from jgemma.errors import JGemmaError
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 SCORE = "score.weight"  # A classifier's head.
-READERS = min(8, os.cpu_count() or 1)
 _CHUNK_VALUES = 1 << 20
 
 
@@ -77,16 +73,6 @@ def chunks(shape: tuple[int, ...]) -> Iterator[slice]:
     rows = shape[0] if shape else 1
     step = max(1, _CHUNK_VALUES // max(1, math.prod(shape[1:])))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def in_order(pool: Executor, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """As `pool.map`, but with only the next few results in memory."""
-    pending: deque[Future[Any]] = deque()
-    for item in items:
-        pending.append(pool.submit(work, item))
-        if len(pending) > READERS:
-            yield pending.popleft().result()
-    yield from (each.result() for each in pending)
 
 
 def bits(array: np.ndarray) -> np.ndarray:

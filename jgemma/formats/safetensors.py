@@ -17,7 +17,8 @@ import numpy as np
 import safetensors
 
 from jgemma.errors import JGemmaError
-from jgemma.formats.checkpoint import READERS, Checkpoint, Tensor, bits, chunks, in_order
+from jgemma.formats.checkpoint import Checkpoint, Tensor, bits, chunks
+from jgemma.pools import READERS, in_order
 
 _TYPES = {
     "BOOL": np.dtype(bool),

@@ -15,11 +15,12 @@ from jgemma.console import say
 from jgemma.errors import JGemmaError
 from jgemma.formats import names
 from jgemma.formats.bitsandbytes import FourBit
-from jgemma.formats.checkpoint import FLOATS, READERS, SCORE, Checkpoint, Tensor, chunks, same, some
+from jgemma.formats.checkpoint import FLOATS, SCORE, Checkpoint, Tensor, chunks, same, some
 from jgemma.modules import Decoder, layout
 from jgemma.modules.quantize import quantized
 from jgemma.modules.weight import spec_of
 from jgemma.ops.quantized import NF4_BLOCK, Quantized, quantize
+from jgemma.pools import READERS
 
 _ALIGNMENT = 64  # XLA on a CPU adopts memory that is aligned to this, and copies any other.
 

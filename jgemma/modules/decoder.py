@@ -167,7 +167,7 @@ class Decoder(nnx.Module):
         A run of equal `segments` is one document, and 0 is padding. Positions count from the
         start of each document unless they are given. Where a token is negative, `embeddings` has
         the input; a run of those below -1 is an image. With `shared`, a document whose positions
-        start at n goes on from the first n tokens of its row.
+        start at n goes on from the first n tokens of the last one that started at 0.
         """
         segments = jnp.ones(tokens.shape, jnp.int32) if segments is None else segments
         run = functools.partial(Decoder._whole_rows, recompute=recompute, shared=shared)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jgemma import backend, lora, sharding
+from jgemma import backend, hosts, lora, sharding
 from jgemma.errors import JGemmaError
 from jgemma.formats import factors
 from jgemma.modules import Decoder, Recompute
@@ -76,7 +76,7 @@ def _calibration(course: Course) -> list[np.ndarray]:
     """The text of the first batches as rows with no padding: tokens, positions and segments."""
     found = np.zeros((3, 0), np.int32)
     for step in range(1, course.schedule.steps + 1):
-        batch = course.batch(step, lambda: course.decoder)[0]
+        batch = jax.tree.map(hosts.everywhere, course.batch(step, lambda: course.decoder)[0])
         is_text = (batch.segments > 0) & (batch.tokens >= 0)
         found = np.hstack(
             [found, [batch.tokens[is_text], batch.positions[is_text], batch.segments[is_text]]]

@@ -1,6 +1,7 @@
 """Direct preference optimisation (Rafailov et al., 2023).
 
 A pair is two documents of one row: the chosen reply in an odd segment, the rejected in the next.
+The second goes on from the prompt in the first.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ def pair_terms(
 ) -> tuple[Float[Array, "B P"], Float[Array, "B P"], Array]:
     """Each pair's loss and margin, and whether it is there. `batch.values` is the reference's
     log-probability of each label."""
-    gains = token_scores(decoder, batch, recompute) - batch.values
+    gains = token_scores(decoder, batch, recompute, shared=True) - batch.values
     places = 2 * (batch.segments.shape[1] // 4) + 1  # A document has two tokens or more.
 
     def by_side(values: Array) -> Float[Array, "B P 2"]:

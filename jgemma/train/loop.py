@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from jgemma import hosts
 from jgemma.console import say
@@ -38,7 +37,7 @@ def train(
 
     def record(number: int, result: Any, known: Metrics, examined: bool = False) -> None:
         nonlocal clock, stop_asked
-        loss, scored, grad_norm = map(float, jax.device_get(result))
+        loss, scored, grad_norm, tokens = map(float, jax.device_get(result))
         if not math.isfinite(loss + grad_norm):
             raise JGemmaError(
                 f"At step {number} the loss is {loss:.4g} and the gradient's norm {grad_norm:.4g}, "
@@ -50,6 +49,7 @@ def train(
             "loss": loss,
             "grad_norm": grad_norm,
             "scored_tokens": int(scored),
+            "tokens": int(tokens),
         }
         metrics |= known | {"seconds": round(seconds, 4)}
         if examine and examined:
@@ -57,7 +57,7 @@ def train(
             say(f"step {number}  " + "  ".join(f"{name} {x:.4g}" for name, x in held_out.items()))
             metrics |= held_out
         run.log(metrics)
-        progress.update(number, loss, int(known["tokens"]), seconds)
+        progress.update(number, loss, int(tokens), seconds)
         stop_asked |= True in [call(metrics) is True for call in settings.callbacks]
         clock = time.perf_counter()
 
@@ -75,15 +75,14 @@ def train(
             result = tuner.step(batch, rate, number)
             if running:
                 record(*running)
-            tokens = int(np.count_nonzero(batch.segments))
-            running = number, result, {"learning_rate": rate, "tokens": tokens} | known
+            running = number, (*result, (batch.segments > 0).sum()), {"learning_rate": rate} | known
             asked = hosts.everyones(2 if signals else stop_asked)
             last = any(asked) or number == schedule.steps
             examined = examine is not None and (
                 number % examine_every == 0 or number == schedule.steps
             )
             if last or examined or number % run.save_every == 0:
-                record(number, result, running[2], examined)
+                record(number, running[1], running[2], examined)
                 running, last = None, last or run.out_of_patience
                 if last or number % run.save_every == 0 or run.best_step == number:
                     run.save(number, tuner.trainable, tuner.state, wait=last)

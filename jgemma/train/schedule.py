@@ -4,12 +4,13 @@ import dataclasses
 import math
 from typing import Any
 
-from jgemma import data
+from jgemma import data, sharding
 from jgemma.train.settings import Settings
 
 DEFAULT_BATCH_TOKENS = 8192
 _ENOUGH_UPDATES = 50
 _SHORTEST_ROW = 256
+_ROW_MULTIPLE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +36,18 @@ class Schedule:
         return self.peak_rate * min(rising, falling)
 
 
-def row_length(examples: data.Examples, limit: int) -> int:
+def row_length(examples: data.Examples, limit: int, packing: bool = True) -> int:
     """Rows that hold the longest example, in few enough sizes for the compile cache to hit."""
+    if not packing:  # Nothing else would fill the rest.
+        return min(examples.longest + -examples.longest % _ROW_MULTIPLE, limit)
     return min(max(1 << (examples.longest - 1).bit_length(), _SHORTEST_ROW), limit)
 
 
-def lay_out(examples: data.Examples, settings: Settings, devices: int = 1) -> tuple[Schedule, Any]:
-    """The schedule, and a grain data set with the batch of each step."""
-    limit = examples.summary.max_length
-    length = limit if settings.packing and settings.max_length else row_length(examples, limit)
+def lay_out(examples: data.Examples, settings: Settings, mesh: Any = None) -> tuple[Schedule, Any]:
+    """The schedule, and a grain data set with this host's rows of each step's batch."""
+    limit, devices = examples.summary.max_length, sharding.ways(mesh, *sharding.ROWS)
+    fixed = settings.packing and settings.max_length
+    length = limit if fixed else row_length(examples, limit, settings.packing)
 
     def rows(epochs: int) -> Any:
         options: dict[str, Any] = {"packing": settings.packing, "seed": settings.seed}
@@ -55,7 +59,8 @@ def lay_out(examples: data.Examples, settings: Settings, devices: int = 1) -> tu
         row_count = settings.steps * batch_size
     else:
         row_count = math.ceil(epoch_rows * (settings.epochs or 1))
-    batches = data.batches(rows(math.ceil(row_count / epoch_rows))[:row_count], batch_size)
+    every = rows(math.ceil(row_count / epoch_rows))[:row_count]
+    batches = data.batches(every, batch_size, sharding.own_rows(batch_size, mesh))
     return Schedule.of(settings, batch_size, length, len(batches)), batches
 
 

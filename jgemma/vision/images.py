@@ -11,7 +11,7 @@ import numpy as np
 
 from jgemma import backend
 from jgemma.config.vision import Vision
-from jgemma.formats.checkpoint import READERS, in_order
+from jgemma.pools import READERS, in_order
 from jgemma.text import pictures
 from jgemma.vision.tower import Images, Patches, Tower
 

@@ -28,6 +28,7 @@ from tests.text.tiny import write_tokenizer
 
 PAIRS = [{"prompt": f"Say {n}", "chosen": " yes" * (n + 1), "rejected": " no!"} for n in range(4)]
 TEXTS = [{"text": f"{word} {n}", "label": word} for word in ("cat", "dog", "bee") for n in range(8)]
+AFTER_THE_TURN = 1  # The template ends with a newline, which is not scored.
 QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
 
 
@@ -125,6 +126,21 @@ def test_a_shared_prompt_scores_as_a_repeated_one_past_the_window():
     )
     want = [alone[row, 12 + n, id] for row, x in enumerate(replies) for n, id in enumerate(x)]
     np.testing.assert_allclose(shared[batch.labels >= 0], want, atol=1e-4)
+
+
+def test_packed_pairs_hold_each_prompt_once_and_score_as_whole_sides(model):
+    rows = [x | {"prompt": x["prompt"] * 4} for x in PAIRS[:2]]  # Longer than the window.
+    (batch,) = batches(pack(tasks.pairs(rows, model.tokenizer, 128), length=256, seed=None), 1)
+    scores = evaluation.reference_scores(model.decoder, batch, shared=True)
+    got = [scores[batch.segments == n].sum() for n in range(1, 5)]
+    sides = [
+        {"prompt": x["prompt"], "completion": x[side]}
+        for x in rows[::-1]
+        for side in ("chosen", "rejected")
+    ]
+    alone = [jgemma.evaluate(model, [side]) for side in sides]
+    assert got == pytest.approx([-x["loss"] * x["tokens"] for x in alone], rel=1e-5)
+    assert (batch.segments == 2).sum() == alone[1]["tokens"] + 1 + AFTER_THE_TURN
 
 
 def test_dpo_from_an_adapter_starts_at_ln_2_and_learns(model, tmp_path, capsys):

@@ -12,6 +12,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 @pytest.fixture(params=[1, 1 << 20], autouse=True)
 def block(request, monkeypatch):
     monkeypatch.setattr(files, "_BLOCK", request.param)
+    monkeypatch.setattr(files, "_LONG_LINE", request.param)
 
 
 def read(path):
@@ -47,9 +48,10 @@ def test_rows_of_a_list_know_their_lines(tmp_path):
         (b'{"a": 1}\n\n{"a": oops}\n', "line 3: The row is not valid JSON"),
         (b'{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: The row is not valid JSON"),
         (b'{"a": 1}\n{"a": \n', "line 2: The file ends in the middle"),
-        (b'[\n{"a": 1},\n{"a": 2}', "line 3: The file ends before"),
+        (b'[\n{"a": 1},\n{"a": 2}', "line 3, row 2: The file ends before"),
         (b'[\n{"a": 1}\n{"a": 2}]', "line 3: A comma is missing"),
         (b'{"a": 1}\n{"a": "\xe9"}\n', "line 2: The file is not UTF-8"),
+        (b'[{"a": 1}, {"a": true}, {"a": oops}]', "line 1, row 3: The row is not valid JSON"),
         (b"[" * 200_000, "line 1: The row is nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -62,10 +64,10 @@ def test_a_damaged_file_is_named_with_its_line(tmp_path, content, message):
 
 def test_a_folder_is_read_in_order_without_hidden_files(tmp_path):
     (tmp_path / "b").mkdir()
-    (tmp_path / "b" / "c.txt").write_bytes(b"\xef\xbb\xbftwo\r\n")
+    (tmp_path / "b" / "c.txt").write_bytes(b"\xef\xbb\xbf2\r\n")
     for name in ("a.jsonl", ".a.jsonl", "README.md"):
         (tmp_path / name).write_text('{"text": "one"}')
-    assert read(tmp_path) == [{"text": "one"}, {"text": "two\n"}]
+    assert read(tmp_path) == [{"text": "one"}, {"text": "2\n"}]
 
 
 def test_what_cannot_be_read_is_explained(tmp_path):

@@ -57,6 +57,27 @@ def test_a_hub_data_set_is_not_confused_with_a_path(tokenizer, monkeypatch):
     assert asked == [("org/sums", "train"), ("org/sums", "easy", "test[:5]")]
 
 
+@pytest.mark.parametrize("method", ["dpo", "classify"])
+def test_large_files_for_other_methods(method, tokenizer, tmp_path, monkeypatch):
+    rows = [
+        {"prompt": f"Q{n}", "chosen": "a " * (n % 9), "rejected": "b", "text": f"T{n}"}
+        | {"label": n // 500, "id": "x" * 900}
+        for n in range(1500)
+    ]
+    (path := tmp_path / "rows.json").write_text(json.dumps(rows))
+
+    def read():
+        arguments = path, tokenizer, 64
+        return tasks.pairs(*arguments) if method == "dpo" else tasks.labelled(*arguments)[0]
+
+    want = read()
+    monkeypatch.setattr(bulk, "LEAST_BYTES", 0)
+    got = read()
+    assert not got.tokens.flags.writeable
+    assert (got.fingerprint, got.summary) == (want.fingerprint, want.summary)
+    np.testing.assert_equal(*(tuple(data.pack(x, length=128)[3]) for x in (got, want)))
+
+
 def test_a_large_file_gives_the_same_examples_and_is_kept(tokenizer, tmp_path, monkeypatch):
     rows = [
         {"prompt": f"Q{n}", "completion": "a " * (n % 90), "id": "x" * 900} for n in range(1500)
@@ -69,7 +90,7 @@ def test_a_large_file_gives_the_same_examples_and_is_kept(tokenizer, tmp_path, m
         np.testing.assert_array_equal(getattr(got, part), getattr(want, part))
     assert got.summary == want.summary
     with monkeypatch.context() as patch:
-        patch.delattr(bulk, "_run_helper")
+        patch.delattr(bulk, "_make")
         assert prepared(path, tokenizer).fingerprint == want.fingerprint
     path.write_text(text + '\n{"prompt": "Q"}')
     with pytest.raises(JGemmaError, match="line 1501: The row has values for `prompt`"):

@@ -42,7 +42,8 @@ def succeed(*arguments):
 
 def test_two_hosts_stop_together_go_on_and_give_one_hosts_results(tmp_path):
     base, data, run = folders.save(tmp_path / "base"), tmp_path / "rows.json", tmp_path / "run"
-    data.write_text(json.dumps(ROWS))
+    # Large enough for the hosts to share the tokenising.
+    data.write_text(json.dumps([row | {"id": "x" * (2**22 // len(ROWS))} for row in ROWS]))
     settings = {"steps": 30, "batch_size": 2, "max_length": 64, "learning_rate": 1e-4}
     flags = [x for name, value in settings.items() for x in ("--" + name.replace("_", "-"), value)]
     mesh = "--mesh", "fsdp=2,tensor=2"
@@ -59,6 +60,7 @@ def test_two_hosts_stop_together_go_on_and_give_one_hosts_results(tmp_path):
     succeed(*finetune)
     alone = jgemma.finetune(jgemma.load(base), ROWS, out=tmp_path / "alone", **settings)
     np.testing.assert_allclose(logged(run, "loss"), logged(tmp_path / "alone", "loss"), rtol=1e-4)
+    assert logged(run, "tokens") == logged(tmp_path / "alone", "tokens")
 
     reply, _ = succeed("generate", run, "Hi", "--max-new-tokens", 8, "--json", *mesh)
     assert json.loads(reply)["tokens"] == jgemma.generate(alone, "Hi", max_new_tokens=8).tokens

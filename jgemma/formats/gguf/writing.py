@@ -16,10 +16,11 @@ import numpy as np
 
 from jgemma.config import Config
 from jgemma.errors import JGemmaError
-from jgemma.formats.checkpoint import READERS, Checkpoint, chunks, in_order
+from jgemma.formats.checkpoint import Checkpoint, chunks
 from jgemma.formats.factors import Factors
 from jgemma.formats.gguf import architecture
 from jgemma.formats.gguf.names import place_of
+from jgemma.pools import READERS, in_order
 
 Kind = gguf.GGMLQuantizationType
 
