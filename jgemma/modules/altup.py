@@ -19,6 +19,7 @@ from jgemma.modules.linear import dense_layer
 from jgemma.modules.norm import Norm
 from jgemma.modules.weight import use, weight
 from jgemma.ops.norm import Stream
+from jgemma.ops.streams import mixed
 
 Streams = Float[Array, "B T S D"]
 
@@ -59,17 +60,20 @@ class AltUp(nnx.Module):
         self.prediction = dense_layer("prediction_coefs", dtype, streams, streams**2)
         self.correction = dense_layer("correction_coefs", dtype, streams, streams)
 
-    def _route(self, x: Array) -> Array:
-        return jnp.tanh(self.router(self.router_norm(x) / x.shape[-1])[..., 0, :])
+    def _route(self, stream: Stream) -> tuple[Array, Array]:
+        """The stream's sum, and the few numbers from which its coefficients are made."""
+        x, scores = self.router.after(stream, self.router_norm.style, self.router_norm.gain)
+        return x, jnp.tanh(scores[..., 0, :] / x.shape[-1])
 
-    def predict(self, streams: Streams) -> Streams:
-        mix = self.prediction(self._route(streams[:, :, 0])).reshape(*streams.shape[:3], -1, 1)
-        terms = (mix[:, :, :, n] * streams[:, :, None, n] for n in range(streams.shape[2]))
-        return sum(terms, streams)  # Too thin for a matmul, and this way it fuses.
+    def predict(self, streams: Streams) -> Float[Array, "B T S S"]:
+        """Each stream's prediction, as its shares of them all."""
+        mix = self.prediction(self._route(Stream(streams[:, :, 0]))[1])
+        return jnp.eye(streams.shape[2]) + mix.reshape(*streams.shape[:3], -1)
 
-    def correct(self, predicted: Streams, computed: Float[Array, "B T D"]) -> Streams:
-        shares = self.correction(self._route(computed)).mT + 1
-        return predicted + shares * (computed - predicted[:, :, 0])[:, :, None]
+    def correct(self, stream: Stream) -> tuple[Array, Float[Array, "B T S 1"]]:
+        """What the block computed, and how much of the first stream's error each one takes."""
+        computed, route = self._route(stream)
+        return computed, self.correction(route).mT.astype(jnp.float32) + 1
 
 
 class Laurel(nnx.Module):
@@ -97,18 +101,22 @@ class AltUpBlock(Block):
         mlp_tile: int | None = None,
     ) -> tuple[Stream, Any]:
         assert self.per_layer is not None
-        predicted = self.altup.predict(stream.x)
-        x, h = self.attention_norm.after(Stream(predicted[:, :, 0]))
+        streams, shares = stream.x, self.altup.predict(stream.x)
+        guess = mixed(shares[:, :, :1], streams)[:, :, 0]
+        _, h = self.attention_norm.after(Stream(guess))
         y, cache = self.self_attn(self.self_attn.qkv(h), placement, cache)
-        attended = joining(x + self.laurel(h), y, self.post_attention_norm)
-        halved = attended._replace(scalar=jnp.full(1, 0.5**0.5, x.dtype))
-        x = self.settled(joining(*self.mlp(halved, self.mlp_norm, mlp_tile), self.post_mlp_norm))
-
-        streams = self.altup.correct(predicted, x)
-        first = streams[:, :, 0] * use(self.altup.correct_output_scale, x.dtype, x)
-        _, y = self.per_layer(Stream(first), placement.per_layer)
+        attended = joining(guess + self.laurel(h), y, self.post_attention_norm)
+        halved = attended._replace(scalar=jnp.full(1, 0.5**0.5, guess.dtype))
+        x, taken = self.altup.correct(
+            joining(*self.mlp(halved, self.mlp_norm, mlp_tile), self.post_mlp_norm)
+        )
+        error = x - guess
+        first = guess + taken[:, :, 0] * error
+        first *= use(self.altup.correct_output_scale, x.dtype, x)
+        _, y = self.per_layer(Stream(first.astype(x.dtype)), placement.per_layer)
         y = self.per_layer.post_per_layer_input_norm(y)
-        return Stream(streams + y[:, :, None] * (jnp.arange(streams.shape[2]) > 0)[:, None]), cache
+        later = jnp.ones_like(taken).at[:, :, 0].set(0)
+        return Stream(mixed(jnp.concatenate([shares, taken, later], -1), streams, error, y)), cache
 
     def entering(self, x: Array) -> Stream:
         return Stream(x)

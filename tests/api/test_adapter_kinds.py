@@ -11,12 +11,15 @@ import jgemma
 from jgemma import JGemmaError, lora
 from jgemma.api.methods import METHODS
 from jgemma.formats import factors
+from jgemma.text import Tokenizer
 from jgemma.train.corda import oriented
 from jgemma.train.preparing import prepared
 from jgemma.train.settings import Settings
+from tests import tiny
 from tests.api.test_finetuning import ROWS
 from tests.decode.checks import assert_matches_uncached, ids
 from tests.formats import folders
+from tests.text.tiny import write_tokenizer
 
 KINDS = {
     "dora": ("llama", {"dora": True, "targets": "k_proj,v_proj,down_proj"}),
@@ -104,3 +107,12 @@ def test_new_tokens_get_rows_of_their_own_and_travel(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(merged).encode("<a>")[-1] == first + 2
     with pytest.raises(JGemmaError, match="a token already"):
         jgemma.load(merged, new_tokens=["<a>"])
+
+
+def test_a_table_shorter_than_its_tokenizer_loads_and_grows(tmp_path):
+    size = len(Tokenizer.from_folder(write_tokenizer(tmp_path, extra_control=["<image>"])))
+    tiny.reference("gemma3_text", vocab_size=size - 1).save_pretrained(tmp_path)
+    before, model = (jgemma.load(tmp_path, new_tokens=x) for x in (None, ["<a>", "<b>"]))
+    assert model.tokenizer.encode("<a><b>")[1:] == [size, size + 1]
+    assert len(model.decoder.head) >= size + 2
+    np.testing.assert_array_equal(model.decoder.head[: size - 1], before.decoder.head)

@@ -1,7 +1,9 @@
 import dataclasses
+import datetime
 import json
 import shutil
 import signal
+import types
 
 import filelock
 import jax
@@ -14,6 +16,8 @@ from jgemma import JGemmaError, data
 from jgemma.train import Recompute, planner
 from jgemma.train.tuner import Tuner
 from tests.formats import folders
+from tests.text.templates import DATED
+from tests.text.tiny import write_tokenizer
 
 ROWS = [{"prompt": f"Say {n}", "completion": f"It is {n * 37}" + "!" * n} for n in range(10)]
 SETTINGS = {"rank": 4, "batch_size": 2, "epochs": 3, "packing": False, "learning_rate": 1e-2}
@@ -156,3 +160,17 @@ def test_evaluation_holds_no_more_on_the_device_for_more_rows(model, monkeypatch
     jgemma.evaluate(model, ROWS * 20)
     assert len(live) > 20
     assert max(live) <= live[2]
+
+
+def test_a_run_that_goes_on_after_midnight_keeps_its_date(tmp_path, monkeypatch):
+    model = jgemma.load(write_tokenizer(folders.save(tmp_path / "base"), template=DATED))
+    jgemma.finetune(model, ROWS, out=tmp_path / "run", steps=1)
+
+    class Later(datetime.date):
+        @classmethod
+        def today(cls):
+            return cls(2099, 1, 1)
+
+    monkeypatch.setattr("jgemma.api.finetuning.datetime", types.SimpleNamespace(date=Later))
+    jgemma.finetune(model, ROWS, out=tmp_path / "run", steps=2)  # Other tokens would be refused.
+    assert logged(tmp_path / "run", "step") == [(1,), (2,)]

@@ -219,3 +219,14 @@ def test_regression(model, tmp_path):
         model, rows, out=tmp_path, method="classify", steps=60, learning_rate=0.01
     )
     assert jgemma.predict(tuned, ["cold", "hot"]) == pytest.approx([-0.5, 1.5], abs=0.2)
+
+
+@pytest.mark.parametrize("rendered", [False, True])
+def test_pairs_and_prompts_have_one_bos(model, rendered):
+    tokenizer = model.tokenizer
+    want = tokenizer.encode_prompt("Hi")
+    prompt = tokenizer.decode(want, keep_control=True) if rendered else "Hi"
+    (pair,) = tasks.pairs([PAIRS[0] | {"prompt": prompt}], tokenizer, 64)
+    ((asked, *_),), _ = tasks.prompts([{"prompt": prompt}], tokenizer, 64)
+    assert asked.tolist() == pair.tokens[: len(want)].tolist() == want
+    assert pair.tokens.tolist().count(tokenizer.bos_id) == 1

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgemma.ops import experts, heads, loss, mlp, norm
+from jgemma.ops import experts, heads, loss, mlp, norm, sparse, streams
 
 STYLE = norm.NormStyle(1.0, 1e-6)
 
@@ -63,6 +63,23 @@ def gate(rows, width, rank, activation):
     fused = functools.partial(mlp.gate, activation=activation)
     inputs = draw(rows, 2, width, scale=2), adapters
     return fused, functools.partial(mlp.definition, activation), inputs
+
+
+def sparse_gate(rows, width):
+    fused, plain = (
+        functools.partial(f, 1.645, False) for f in (sparse.sparse_gate, sparse.definition)
+    )
+    return fused, plain, (draw(rows, 2, width, scale=2),)
+
+
+def mixed_streams(rows, size, outputs, others):
+    shares = draw(2, rows, outputs, 4 + others, dtype=jnp.float32)
+    inputs = (
+        shares,
+        draw(2, rows, 4, size),
+        *(draw(2, rows, size, scale=n + 2) for n in range(others)),
+    )
+    return streams.mixed, lambda shares, x, *rest: streams.definition(shares, x, rest), inputs
 
 
 def log_probs(rows, size, vocabulary, softcap):

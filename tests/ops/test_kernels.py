@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgemma.ops import loss
+from jgemma.ops import loss, mlp
 from tests.ops import cases
 from tests.triton.interpreter import compiled_for, interpreted, pretend_card  # noqa: F401
 
@@ -22,6 +22,9 @@ SMALL = [
     (cases.split_heads, 3, 2, 2, 64, True, 0, True),
     (cases.mixture, 37, 48, 40, 5, 2),
     (cases.mixture, 1, 48, 40, 5, 2),
+    (cases.sparse_gate, 3, 200),
+    (cases.mixed_streams, 2, 48, 1, 0),
+    (cases.mixed_streams, 2, 48, 4, 2),
     (cases.gate, 70, 144, 0, "gelu"),
     (cases.gate, 70, 144, 4, "gelu"),
     (cases.gate, 33, 80, 24, "silu"),
@@ -36,6 +39,8 @@ REAL = [
     (cases.split_heads, 501, 2, 4, 256, True, 0, True),
     (cases.mixture, 1001, 512, 704, 16, 4),
     (cases.mixture, 2, 512, 704, 16, 4),
+    (cases.sparse_gate, 1001, 16384),
+    (cases.mixed_streams, 501, 2048, 4, 2),
     (cases.gate, 1001, 9216, 16, "gelu"),
     (cases.gate, 1001, 6912, 64, "silu"),
     (cases.gate, 1001, 6912, 0, "silu"),
@@ -75,3 +80,15 @@ def test_a_label_far_below_the_top_logit_does_not_overflow(interpreted):  # noqa
     want, _, gradient, _ = loss.definition(logits, labels, None, jnp.float32)
     np.testing.assert_allclose(values, want, rtol=1e-5)
     np.testing.assert_allclose(scales[:, None] * slopes, gradient, rtol=1e-2, atol=1e-30)
+
+
+@pytest.mark.gpu
+def test_offsets_past_2_to_the_31():
+    last = cases.draw(8, 2, 10240)
+
+    @jax.jit
+    def in_a_long_row(last):
+        wide = jnp.pad(last, [(131072 - len(last), 0), (0, 0), (0, 0)])
+        return mlp.gate(wide, None, "gelu")[0][-len(last) :]
+
+    np.testing.assert_array_equal(in_a_long_row(last), mlp.gate(last, None, "gelu")[0])

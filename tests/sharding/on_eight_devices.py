@@ -1,7 +1,10 @@
 """Run by test_meshes.py, in a process that has 8 simulated CPU devices."""
 
+import json
 import math
 import re
+import runpy
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -145,6 +148,24 @@ def test_a_run_goes_on_with_other_devices(base, full, tmp_path):
     np.testing.assert_allclose(*(logged(tmp_path / x, "loss") for x in ("moved", "one")), rtol=1e-4)
     for model in (tuned, jgemma.load(tmp_path / "moved")):
         assert jgemma.evaluate(model, ROWS) == pytest.approx(jgemma.evaluate(want, ROWS), rel=1e-3)
+
+
+def test_one_key_head_by_default_and_under_tensor_parallelism(tmp_path):
+    folder = folders.save(tmp_path, "gemma")
+    want = jgemma.load(folder, mesh=ONE)(folders.IDS)
+    for mesh in (None, "tensor=2"):
+        np.testing.assert_allclose(jgemma.load(folder, mesh=mesh)(folders.IDS), want, atol=1e-4)
+
+
+def test_the_tpu_vm_example(base, tmp_path, capsys):
+    (rows := tmp_path / "rows.json").write_text(json.dumps(ROWS))
+    main = runpy.run_path(Path(__file__).parents[2] / "examples/tpu_vm.py")["main"]
+    main(base, rows, tmp_path / "lora")
+    assert "loss" in capsys.readouterr().out
+    assert (
+        jgemma.evaluate(jgemma.load(tmp_path / "lora"), ROWS)["loss"]
+        < (jgemma.evaluate(jgemma.load(base), ROWS)["loss"])
+    )
 
 
 def test_the_default_uses_every_device(base, monkeypatch):

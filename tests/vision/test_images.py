@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import shutil
 
+import jax
 import numpy as np
 import peft
 import pytest
@@ -152,6 +154,29 @@ def test_rows_with_0_1_and_2_images_and_a_reply(name, tmp_path):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return build(tmp_path_factory.mktemp("model"), "gemma3")[0]
+
+
+def test_an_image_is_two_way_inside_and_changes_nothing_before_it(model):
+    row = {"messages": [*asking(*IMAGES), {"role": "assistant", "content": "A cat"}]}
+    tokens = data.prepare([row], model.tokenizer, max_length=512).tokens[None]
+    last = np.flatnonzero(tokens < 0)[-1]
+    seen = model.see(tokens, IMAGES)
+    hidden = jax.jit(lambda decoder, seen: decoder(tokens, embeddings=seen)[0])
+    before, after = (hidden(model.decoder, x) for x in (seen, seen.at[0, last].add(1)))
+    changed = np.flatnonzero((before != after).any(-1))
+    assert changed[0] == last + 1 - model.tokenizer.vision.most_tokens
+
+
+def test_autoprocessor_opens_an_export(model, tmp_path):
+    base = shutil.copytree(model.source.folder, tmp_path / "base")
+    names = dict(zip(("boi_token", "image_token", "eoi_token"), MARKS, strict=True))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, extra_special_tokens=names)
+    images = transformers.Gemma3ImageProcessorPil.from_pretrained(base)
+    transformers.Gemma3Processor(images, tokenizer, image_seq_length=16).save_pretrained(base)
+    out = jgemma.export(jgemma.load(base), tmp_path / "out")
+    processor = transformers.AutoProcessor.from_pretrained(out, local_files_only=True)
+    (ids,) = processor(text=MARKS[0], images=[IMAGES[0]])["input_ids"]
+    assert list(ids).count(model.tokenizer.vision.marks[1]) == 16
 
 
 def test_tuning_on_a_file_whose_images_lie_beside_it(model, tmp_path):

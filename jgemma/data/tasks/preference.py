@@ -14,7 +14,7 @@ from jgemma.data.readers import Data, read_rows
 from jgemma.data.scoring import Scorer
 from jgemma.data.shapes import Columns, Conversation, Instruction
 from jgemma.data.summary import Summary
-from jgemma.data.tasks.rows import counted, each_row, prompt_of, turns_of
+from jgemma.data.tasks.rows import counted, each_row, has_text_prompt, prompt_of, turns_of
 from jgemma.pools import Crew
 from jgemma.text import Tokenizer
 from jgemma.text.messages import Message
@@ -39,21 +39,22 @@ def pairs(
 def _pairs(max_length: int, data: Data, tokenizer: Tokenizer, date: datetime.date) -> Examples:
     scorer, summary = Scorer(tokenizer, date), Summary(2 * max_length)  # A row holds both sides.
 
-    def side(prompt: list[Message], reply: Any) -> Example:
+    def side(prompt: list[Message], reply: Any, is_text: bool) -> Example:
         turns = turns_of(reply, "assistant")
         # A side may repeat the conversation before its reply.
         *before, last = turns if any(turn["role"] == "user" for turn in turns) else prompt + turns
         if last["role"] != "assistant" or not (last["content"].strip() or "tool_calls" in last):
             return Example(np.zeros(0, np.int32), np.zeros(0, bool))
         messages = [*(turn | {"weight": 0} for turn in before), last]
-        plain = tokenizer.chat is None and len(messages) == 2
+        plain = (is_text or tokenizer.chat is None) and len(messages) == 2
         draft = scorer.draft(Instruction(messages, True) if plain else Conversation(messages))
         row = draft.finish(tokenizer.codec.encode([draft.text])[0])
         return Example(row.tokens, np.asarray(row.scored))
 
     def read(columns: Columns) -> list[Example]:
-        prompt = prompt_of(columns)
-        return [side(prompt, columns.take(name)) for name in ("chosen", "rejected")]
+        is_text, prompt = has_text_prompt(columns), prompt_of(columns)
+        replies = columns.take("chosen"), columns.take("rejected")
+        return [side(prompt, x, is_text and isinstance(x, str)) for x in replies]
 
     kept, splits = [], []
     for place, sides in each_row(data, "dpo", read):

@@ -8,7 +8,7 @@ from jgemma.data.examples import require_some
 from jgemma.data.readers import Data
 from jgemma.data.shapes import Columns
 from jgemma.data.summary import Summary
-from jgemma.data.tasks.rows import PROMPT, each_row, prompt_of
+from jgemma.data.tasks.rows import each_row, has_text_prompt, prompt_of
 from jgemma.errors import JGemmaError
 from jgemma.text import Tokenizer
 
@@ -25,7 +25,7 @@ def prompts(data: Data, tokenizer: Tokenizer, max_length: int) -> tuple[list[Pro
     """Those of up to `max_length` tokens."""
 
     def read(columns: Columns) -> Prompt:
-        is_text = isinstance(next(columns.left[x] for x in PROMPT if x in columns.left), str)
+        is_text = has_text_prompt(columns)
         messages = prompt_of(columns)
         if messages[-1]["role"] == "assistant":
             raise JGemmaError("The prompt already ends with a reply.")

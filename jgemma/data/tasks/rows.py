@@ -58,6 +58,10 @@ def turns_of(value: Any, role: str) -> list[Message]:
     return messages
 
 
+def has_text_prompt(columns: Columns) -> bool:
+    return isinstance(next((columns.left[x] for x in PROMPT if x in columns.left), None), str)
+
+
 def prompt_of(columns: Columns) -> list[Message]:
     opening = system_turn(columns)
     if not columns.has(*PROMPT):
