@@ -43,7 +43,7 @@ def _heat(makers, measure, work):
             yield name, result
 
 
-def main(description, contestants, work_type, measure, columns):
+def main(description, contestants, work_type, measure, columns, unit="Tokens/s"):
     """Print a table. `measure` gives a dict with a `speed`, and `columns` turns it into cells."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", help=", ".join(contestants))
@@ -64,8 +64,8 @@ def main(description, contestants, work_type, measure, columns):
     for index, name in enumerate(sorted(results, key=lambda name: -results[name]["speed"])):
         speed = results[name]["speed"]
         ratio = f"{ours / speed:.2f}" if ours and not name.startswith("jgemma") else ""
-        row = {"Contestant": name, "Tokens/s": f"{speed:,.1f}", "jgemma's ratio": ratio}
-        row |= columns(name, results[name], work)
+        row = {"Contestant": name} | ({unit: f"{speed:,.1f}"} if unit else {})
+        row |= {"jgemma's ratio": ratio} | columns(name, results[name], work)
         for cells in ([row, ["---"] * len(row)] if index == 0 else []) + [row.values()]:
             print("|", " | ".join(cells), "|")
     for name in sorted(set(names) - results.keys()):
