@@ -3,11 +3,20 @@
 from typing import Any
 
 import jax_triton
+from jax_triton import triton_lib
 
 from jgemma import backend
 from jgemma.triton import cache
 
 cache.install()
+
+
+def _keep_the_call(*arguments: Any) -> tuple[list[bool], Any]:
+    """jax-triton's rule for dead code, whose own version fails on JAX 0.12's added argument."""
+    return [True] * len(arguments[-1].invars), arguments[-1]
+
+
+triton_lib.pe.dce_rules[triton_lib.triton_kernel_call_p] = _keep_the_call
 
 
 def card() -> backend.Gpu:
