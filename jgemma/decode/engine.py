@@ -87,6 +87,7 @@ class Engine:
         for step, *rest in calls:  # A program's first run sets up its kernels.
             result = self._run(step, self._state, *rest)
             self._state = result if isinstance(result, steps.State) else result[0]
+        jax.block_until_ready(self._state)
 
     def free(self) -> None:
         """Give the cache's memory back. The engine cannot be used again."""
