@@ -221,9 +221,12 @@ def _base(model: Model) -> tuple[Source, Current]:
     free = {"context_length": config.context_length, "tied_head": config.tied_head}
     if dataclasses.replace(model.config, **free) != config:  # type: ignore[arg-type]
         raise JGemmaError(f"The model's config is no longer that of its source, {source.name}.")
-    base = Current(model.decoder, stored)
+    untouched = last_modified(stored) == source.modified
+    base = Current(
+        model.decoder, stored, untouched and opening.has_arrays_of(source, model.decoder)
+    )
     # The fingerprint only samples, so a rewritten file may be why they differ.
-    if base.changed and last_modified(stored) != source.modified:
+    if base.changed and not untouched:
         raise opening.changed(source, f"It was rewritten, and {some(base.changed)} differs.")
     return source, base
 

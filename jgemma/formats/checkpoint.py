@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import ml_dtypes
 import numpy as np
 
 from jgemma.errors import JGemmaError
@@ -99,6 +98,8 @@ def shards(checkpoint: Checkpoint, limit: int) -> list[list[str]]:
 
 def float_type(dtype: Any) -> np.dtype:
     """The type that a user's `dtype` setting names."""
+    import ml_dtypes  # Slow to import, and a preview does without it.
+
     choices = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32))
     with contextlib.suppress(TypeError, ValueError):
         if np.dtype(dtype) in choices:

@@ -17,7 +17,8 @@ _BFLOAT16 = np.dtype(jax.numpy.bfloat16)
 class Current:
     """The source's tensors, except where the model's own are no longer what `load` made of them."""
 
-    def __init__(self, decoder: Decoder, stored: Checkpoint):
+    def __init__(self, decoder: Decoder, stored: Checkpoint, intact: bool = False):
+        """If the weights are known to be `intact`, they are not compared."""
         self.stored = stored
         self.naming = names.Naming.of(stored.tensors, tied=decoder.lm_head is None)
         self.tensors = dict(stored.tensors)
@@ -33,10 +34,10 @@ class Current:
                     self.quantized[self.naming(part.name)] = array, part
                     self.tensors[self.naming(part.name)] = Tensor(part.shape, _BFLOAT16)
                 continue
-            values = to_host(array)
+            values = None if intact else to_host(array)
             for part in parts:
                 for name in self.naming.copies(part.name):
-                    if not self._is_as_stored(name, part, values):
+                    if values is not None and not self._is_as_stored(name, part, values):
                         self.changed[name] = array, part
                         self.tensors[name] = Tensor(part.shape, array.dtype)
                     else:

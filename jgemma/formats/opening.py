@@ -56,12 +56,17 @@ def base_arrays(decoder: Decoder) -> tuple[weakref.ref[Any], ...]:
     return tuple(map(weakref.ref, jax.tree.leaves(list(lora.base_weights(decoder).values()))))
 
 
+def has_arrays_of(source: Source, decoder: Decoder, but_unfrozen: bool = False) -> bool:
+    """Whether each base weight is the very array that was loaded."""
+    variables = lora.base_weights(decoder).values()
+    free = [but_unfrozen and lora.UNFROZEN((), x) for x in variables for _ in jax.tree.leaves(x)]
+    pairs = itertools.zip_longest(source.arrays, base_arrays(decoder), free)
+    return all(free or (then and now and then() is now()) for then, now, free in pairs)
+
+
 def has_weights_of(source: Source, decoder: Decoder) -> bool:
     """Whether a decoder's base weights are still those that were loaded, or are to be trained."""
-    variables = lora.base_weights(decoder).values()
-    unfrozen = [lora.UNFROZEN((), x) for x in variables for _ in jax.tree.leaves(x)]
-    pairs = itertools.zip_longest(source.arrays, base_arrays(decoder), unfrozen)
-    if all(free or (then and now and then() is now()) for then, now, free in pairs):
+    if has_arrays_of(source, decoder, but_unfrozen=True):
         return True
     decoder = hosts.whole(decoder)
     return not any(

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
@@ -21,13 +20,13 @@ from jgemma.formats.checkpoint import Checkpoint, Tensor, bits, chunks
 from jgemma.pools import READERS, in_order
 
 _TYPES = {
-    "BOOL": np.dtype(bool),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    **{f"F{size}": np.dtype(f"float{size}") for size in (16, 32, 64)},
-    **{f"I{size}": np.dtype(f"int{size}") for size in (8, 16, 32, 64)},
-    **{f"U{size}": np.dtype(f"uint{size}") for size in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    **{f"F{size}": f"float{size}" for size in (16, 32, 64)},
+    **{f"I{size}": f"int{size}" for size in (8, 16, 32, 64)},
+    **{f"U{size}": f"uint{size}" for size in (8, 16, 32, 64)},
 }
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _HEADER_SIZE = struct.Struct("<Q")
@@ -64,6 +63,8 @@ class Safetensors:
 
 
 def _header(path: Path) -> Iterator[tuple[str, Tensor, int]]:
+    import ml_dtypes  # noqa: F401 (It teaches NumPy the narrow floats, and is slow to import.)
+
     try:
         with path.open("rb") as file, safetensors.safe_open(path, "numpy"):
             (size,) = _HEADER_SIZE.unpack(file.read(_HEADER_SIZE.size))
@@ -79,7 +80,7 @@ def _header(path: Path) -> Iterator[tuple[str, Tensor, int]]:
     for name, entry in header.items():
         if entry["dtype"] not in _TYPES:
             raise JGemmaError(f"{path}: {name} is {entry['dtype']}, which jgemma cannot read.")
-        tensor = Tensor(tuple(entry["shape"]), _TYPES[entry["dtype"]])
+        tensor = Tensor(tuple(entry["shape"]), np.dtype(_TYPES[entry["dtype"]]))
         yield name, tensor, _HEADER_SIZE.size + size + entry["data_offsets"][0]
 
 
@@ -92,7 +93,7 @@ def write(path: Path, checkpoint: Checkpoint, names: Sequence[str]) -> None:
     for name in names:
         tensor = checkpoint.tensors[name]
         start, end = end, end + tensor.nbytes
-        dtype = _TYPE_NAMES[tensor.dtype]
+        dtype = _TYPE_NAMES[tensor.dtype.name]
         header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
