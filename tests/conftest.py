@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import jax
 import pytest
@@ -11,6 +12,8 @@ jax.config.update("jax_enable_compilation_cache", False)
 if not shutil.which("nvidia-smi"):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
     jax.config.update("jax_disable_most_optimizations", True)
+# A shell starts a background job with Ctrl-C ignored, and tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # On a GPU, tuning the float32 references would take most of the time.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 
