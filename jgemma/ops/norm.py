@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float
 
 from jgemma import backend
@@ -63,24 +64,22 @@ def _fused(style: NormStyle, stream: Stream, pre: Gain) -> tuple[Array, Any]:
     return norm.forward(*stream, pre, *style)
 
 
-def _forward(style: NormStyle, stream: Stream, pre: Gain) -> tuple[Any, Any]:
+def _forward(style: NormStyle, stream: Any, pre: Any) -> tuple[Any, Any]:
+    trained = [gain.value for gain in (stream.post, pre) if gain is not None and gain.perturbed]
+    stream, pre = custom_vjp_primal_tree_values((stream, pre))
     total, h = _fused.fun(style, stream, pre)
-    return (total, h), (stream._replace(x=total), pre)
+    return (total, h), (stream._replace(x=total), pre, trained)
 
 
 def _backward(style: NormStyle, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     from jgemma.triton import norm
 
-    ((total, y, post, scalar), pre), (d_total, d_h) = saved, cotangents
-    dx, dy = norm.backward(d_total, d_h, total, y, post, scalar, pre, *style)
-
-    def to_gain(x: Array, gain: Gain, d_out: Array) -> Gain:
-        """Left to XLA, which drops it when the gain is frozen."""
-        if gain is None:
-            return None
-        return jax.vjp(lambda gain: rms_norm(x, gain, style), gain)[1](d_out)[0]
-
-    return Stream(dx, None if y is None else dy, to_gain(y, post, dx)), to_gain(total, pre, d_h)
+    stream, pre, trained = saved
+    d_total, d_h = (
+        jnp.zeros_like(stream.x) if isinstance(x, SymbolicZero) else x for x in cotangents
+    )
+    dx, dy, d_post, d_pre = norm.backward(d_total, d_h, stream, pre, style, bool(trained))
+    return Stream(dx, None if stream.y is None else dy, d_post), d_pre
 
 
-_fused.defvjp(_forward, _backward)
+_fused.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -102,11 +102,13 @@ class Footprint:
 
     def _mlp(self, layer: LayerConfig) -> int:
         config = self.decoder.config
-        experts = config.active_experts * (2 * config.expert_size + config.hidden_size) * 5 // 4
+        experts = config.active_experts * 5 * config.expert_size  # Four arrays, in padded tiles.
         return (2 + self.decoder.has_unfrozen) * layer.mlp_size // self.tensor + experts
 
     def _backward(self, layer: LayerConfig, mlp_share: float) -> int:
         """The gradients that are alive at once inside one block."""
+        config = self.decoder.config
         mlp = int((3 if self.fused else 5) * layer.mlp_size * mlp_share / self.tensor)
+        mlp += config.active_experts * (config.hidden_size + 3 * config.expert_size) * 5 // 4
         attention = 3 * (layer.heads + layer.kv_heads) * layer.head_size
-        return 2 * self.decoder.config.hidden_size + max(mlp, attention)
+        return 2 * config.hidden_size + max(mlp, attention)

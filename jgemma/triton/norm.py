@@ -3,6 +3,7 @@
 A program holds one row. An operand that is None drops its part of the formula.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ import triton
 import triton.language as tl
 
 from jgemma.triton.launch import launch
+
+SUMMED_ROWS = 16  # For each program, when the gains are trained.
 
 
 @triton.jit
@@ -86,39 +89,51 @@ def norm_backward(
     Pre: tl.tensor,
     dX: tl.tensor,
     dY: tl.tensor,
+    dPost: tl.tensor,
+    dPre: tl.tensor,
     OFFSET: tl.constexpr,
     EPSILON: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0).to(tl.int64) * SIZE
-    dx = _row(dSum + start, SIZE, BLOCK)
-    if Post is not None:
-        y = _row(Y + start, SIZE, BLOCK)
-    if Pre is not None:
-        dh, x = _row(dH + start, SIZE, BLOCK), _row(Sum + start, SIZE, BLOCK)
-        dx += normalise_backward(dh, x, _row(Pre, SIZE, BLOCK) + OFFSET, SIZE, EPSILON)
-    if Scalar is not None:
-        dx *= tl.load(Scalar).to(tl.float32)
-    if dX is not None:
-        _put(dX + start, dx, SIZE, BLOCK)
-    if Post is not None:
-        dy = normalise_backward(dx, y, _row(Post, SIZE, BLOCK) + OFFSET, SIZE, EPSILON)
-        _put(dY + start, dy, SIZE, BLOCK)
+    """`dPost` and `dPre` take each program's sum over its `ROWS`."""
+    to_post, to_pre = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for row in tl.range(ROWS, num_stages=min(ROWS, 2)):
+        start = (tl.program_id(0).to(tl.int64) * ROWS + row) * SIZE
+        dx = _row(dSum + start, SIZE, BLOCK)
+        if Post is not None:
+            y = _row(Y + start, SIZE, BLOCK)
+        if Pre is not None:
+            dh, x = _row(dH + start, SIZE, BLOCK), _row(Sum + start, SIZE, BLOCK)
+            dx += normalise_backward(dh, x, _row(Pre, SIZE, BLOCK) + OFFSET, SIZE, EPSILON)
+            to_pre += normalise(x, dh, SIZE, EPSILON)
+        if Scalar is not None:
+            dx *= tl.load(Scalar).to(tl.float32)
+        if dX is not None:
+            _put(dX + start, dx, SIZE, BLOCK)
+        if Post is not None:
+            dy = normalise_backward(dx, y, _row(Post, SIZE, BLOCK) + OFFSET, SIZE, EPSILON)
+            _put(dY + start, dy, SIZE, BLOCK)
+            to_post += normalise(y, dx, SIZE, EPSILON)
+    if dPost is not None:
+        _put(dPost + tl.program_id(0) * SIZE, to_post, SIZE, BLOCK)
+    if dPre is not None:
+        _put(dPre + tl.program_id(0) * SIZE, to_pre, SIZE, BLOCK)
 
 
-def _by_row(kernel: Any, *operands: Any, wanted: dict[str, bool], **constants: Any) -> Any:
-    """The kernel's two outputs, each shaped like its first operand, or None if not `wanted`."""
-    like = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
-    block = triton.next_power_of_2(like.shape[-1])
-    constants |= {name: None for name, want in wanted.items() if not want}
+def _by_row(kernel: Any, *operands: Any, wanted: dict[str, Any], **constants: Any) -> Any:
+    """The kernel's outputs, each shaped like the array that is `wanted` for it, or None."""
+    size = operands[0].shape[-1]
+    block = triton.next_power_of_2(size)
+    constants |= {name: None for name, like in wanted.items() if like is None}
     return launch(
         kernel,
         *operands,
-        outputs=tuple(like if want else None for want in wanted.values()),
-        grid=(like.size // like.shape[-1],),
+        outputs=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (*wanted.values(),)),
+        grid=(operands[0].size // size // constants.get("ROWS", 1),),
         warps=min(max(block // 512, 1), 16),
-        SIZE=like.shape[-1],
+        SIZE=size,
         BLOCK=block,
         **constants,
     )
@@ -127,7 +142,7 @@ def _by_row(kernel: Any, *operands: Any, wanted: dict[str, bool], **constants: A
 def forward(
     x: Any, y: Any, post: Any, scalar: Any, pre: Any, offset: float, epsilon: float
 ) -> tuple[Any, Any]:
-    wanted = {"Sum": y is not None, "H": pre is not None}
+    wanted = {"Sum": None if y is None else x, "H": None if pre is None else x}
     total, h = _by_row(
         norm_forward, x, y, post, scalar, pre, wanted=wanted, OFFSET=offset, EPSILON=epsilon
     )
@@ -135,27 +150,27 @@ def forward(
 
 
 def backward(
-    d_sum: Any,
-    d_h: Any,
-    total: Any,
-    y: Any,
-    post: Any,
-    scalar: Any,
-    pre: Any,
-    offset: float,
-    epsilon: float,
-) -> tuple[Any, Any]:
-    """The gradients of `x` and `y`."""
-    operands = (
-        d_sum,
-        d_h,
-        None if pre is None else total,
-        None if post is None else y,
-        post,
-        scalar,
-        pre,
+    d_sum: Any, d_h: Any, stream: Any, pre: Any, style: Any, with_gains: bool
+) -> tuple[Any, ...]:
+    """The gradients of `x` and `y`, and `with_gains`, of `post` and `pre`."""
+    (total, y, post, scalar), size = stream, d_sum.shape[-1]
+    rows = math.gcd(d_sum.size // size, SUMMED_ROWS) if with_gains else 1
+    sums = jax.ShapeDtypeStruct((d_sum.size // size // rows, size), "float32")
+    dx, dy, *parts = _by_row(
+        norm_backward,
+        *(d_sum, d_h, None if pre is None else total, None if post is None else y),
+        *(post, scalar, pre),
+        wanted={
+            "dX": None if pre is None and scalar is None else d_sum,
+            "dY": None if post is None else d_sum,
+            "dPost": sums if with_gains and post is not None else None,
+            "dPre": sums if with_gains and pre is not None else None,
+        },
+        OFFSET=style.offset,
+        EPSILON=style.epsilon,
+        ROWS=rows,
     )
-    wanted = {"dX": pre is not None or scalar is not None, "dY": post is not None}
-    dx, dy = _by_row(norm_backward, *operands, wanted=wanted, OFFSET=offset, EPSILON=epsilon)
+    pairs = zip(parts, (post, pre), strict=True)
+    d_gains = [None if part is None else part.sum(0).astype(gain.dtype) for part, gain in pairs]
     dx = d_sum if dx is None else dx
-    return dx, dx if dy is None else dy
+    return dx, dx if dy is None else dy, *d_gains

@@ -87,7 +87,7 @@ class TestOnAGpu:
     def test_scores_that_reach_the_cap(self):
         check_causal(1500, 256, 50, spread=20)
 
-    @pytest.mark.parametrize("size", [128, 256])
+    @pytest.mark.parametrize("size", [128, 256, 512])
     def test_spans_in_any_order(self, size):
         check_unordered(size)
 
@@ -116,8 +116,9 @@ class TestInTheInterpreter:
     def test_packed_rows_with_padded_heads(self):
         check_packed(300, 2, 1, 40, 200, None)
 
-    def test_the_stash(self):
-        check_packed(250, 4, 2, 256, None, 50)
+    @pytest.mark.parametrize("size", [256, 512])
+    def test_the_stash(self, size):
+        check_packed(250, 4, 2, size, None, 50)
 
     def test_rows_too_long_for_the_stash(self, without_stash):
         check_causal(384, 256, 50, spread=20)
@@ -125,8 +126,9 @@ class TestInTheInterpreter:
     def test_a_cap_too_large_to_skip_the_maximum(self):
         check_causal(128, 64, 200, spread=30)
 
-    def test_spans_in_any_order(self):
-        check_unordered(256)
+    @pytest.mark.parametrize("size", [256, 512])
+    def test_spans_in_any_order(self, size):
+        check_unordered(size)
 
     def test_a_ring(self):
         check_ring(64)
@@ -155,8 +157,9 @@ def test_kernels_fit_each_card(compiled_for, capability, size, softcap):  # noqa
     assert {x.name for x in kernels} == {"attention_forward", "attention_dq", "attention_dkv"}
 
 
-def test_short_rows_use_the_stash_on_hopper(compiled_for):  # noqa: F811
-    kernels = compiled_for(90)(gradients(None, scale=1), *shapes(2048, 256))
+@pytest.mark.parametrize("size", [256, 512])
+def test_short_rows_use_the_stash_on_hopper(compiled_for, size):  # noqa: F811
+    kernels = compiled_for(90)(gradients(None, scale=1), *shapes(2048, size))
     assert "attention_dkv_from_stash" in {x.name for x in kernels}
 
 

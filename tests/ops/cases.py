@@ -93,19 +93,27 @@ def log_probs(rows, size, vocabulary, softcap):
     return chunked, whole, (draw(rows, size), draw(vocabulary, size, scale=size**-0.5))
 
 
-def mixture(rows, size, width, count, active):
+def mixture(rows, size, width, count, active, rank=0):
     chosen = np.argsort(np.random.default_rng(0).random((rows, count + 1)))[:, :active]
+    chosen[0, 0] = -1  # As where another device has that expert.
 
-    def every_expert(x, shares, gate_up, down):
+    def every_expert(x, shares, weights, updates):
+        gate_up, down = (
+            w if pair is None else w + jnp.matmul(*pair[::-1], precision="highest")
+            for w, pair in zip(weights, updates, strict=True)
+        )
         gate, up = jnp.split(jnp.einsum("nd,efd->nef", x, gate_up, precision="highest"), 2, -1)
         y = jnp.einsum("nef,edf->ned", jax.nn.gelu(gate) * up, down, precision="highest")
         return (y * (jax.nn.one_hot(chosen, count) * shares[..., None]).sum(1)[..., None]).sum(1)
 
-    def routed(x, shares, gate_up, down):
-        return experts.mixed(x, shares, jnp.asarray(chosen), gate_up, down, "gelu")
+    def routed(x, shares, weights, updates):
+        return experts.mixed(x, shares, jnp.asarray(chosen), *weights, "gelu", updates)
 
     weights = draw(count, 2 * width, size, scale=size**-0.5), draw(count, size, width, scale=0.1)
-    return routed, every_expert, (draw(rows, size), draw(rows, active, dtype=jnp.float32), *weights)
+    thin = functools.partial(draw, count, scale=0.1, dtype=jnp.float32)
+    updates = [(thin(rank, w.shape[2]), thin(w.shape[1], rank)) if rank else None for w in weights]
+    shares = draw(rows, active, dtype=jnp.float32)
+    return routed, every_expert, (draw(rows, size), shares, weights, updates)
 
 
 def with_gradients(function):

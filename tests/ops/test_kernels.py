@@ -11,7 +11,7 @@ from tests.triton.interpreter import compiled_for, interpreted, pretend_card  # 
 
 SMALL = [
     (cases.add_and_norm, 3, 48, False, False, True),
-    (cases.add_and_norm, 3, 48, True, True, True),
+    (cases.add_and_norm, 12, 48, True, True, True),
     (cases.add_and_norm, 3, 48, True, False, True),
     (cases.add_and_norm, 3, 48, True, True, False),
     (cases.add_and_norm, 3, 48, True, True, False, True),
@@ -21,7 +21,8 @@ SMALL = [
     (cases.split_heads, 3, 2, 2, 64, True, 1, True),
     (cases.split_heads, 3, 2, 2, 64, True, 0, True),
     (cases.mixture, 37, 48, 40, 5, 2),
-    (cases.mixture, 1, 48, 40, 5, 2),
+    (cases.mixture, 37, 48, 40, 5, 2, 20),
+    (cases.mixture, 3, 48, 40, 18, 3, 4),
     (cases.sparse_gate, 3, 200),
     (cases.mixed_streams, 2, 48, 1, 0),
     (cases.mixed_streams, 2, 48, 4, 2),
@@ -32,13 +33,13 @@ SMALL = [
     (cases.log_probs, 12, 32, 401, None),
 ]
 REAL = [
-    (cases.add_and_norm, 1001, 2304, True, True, True, True),
+    (cases.add_and_norm, 1008, 2304, True, True, True, True),
     (cases.split_heads, 501, 4, 2, 256, True),
     (cases.split_heads, 501, 8, 4, 64, False),
     (cases.split_heads, 501, 2, 8, 512, True, 1, True),
     (cases.split_heads, 501, 2, 4, 256, True, 0, True),
-    (cases.mixture, 1001, 512, 704, 16, 4),
-    (cases.mixture, 2, 512, 704, 16, 4),
+    (cases.mixture, 1001, 512, 704, 16, 4, 16),
+    (cases.mixture, 2, 512, 704, 16, 4, 16),
     (cases.sparse_gate, 1001, 16384),
     (cases.mixed_streams, 501, 2048, 4, 2),
     (cases.gate, 1001, 9216, 16, "gelu"),
@@ -69,6 +70,11 @@ def test_compiles_and_fits_shared_memory(case, capability, compiled_for):  # noq
     lower = compiled_for(capability)
     fused, _, inputs = case[0](*case[1:])
     assert len(lower(cases.with_gradients(fused), *inputs)) >= 2
+
+
+@pytest.mark.parametrize("case", [x for x in SMALL if x[0] is cases.mixture], ids=name)
+def test_experts_without_kernels(case):
+    cases.assert_close_to_float32(*case[0](*case[1:]))
 
 
 def test_a_label_far_below_the_top_logit_does_not_overflow(interpreted):  # noqa: F811

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
-from jgemma.triton.attention import plan, stash
+from jgemma.triton.attention import plan, stash, wide
 from jgemma.triton.attention.tiles import (
     LOG2_E,
     capped,
@@ -46,6 +46,10 @@ def backward(
     query_plan = plan.for_queries(start, end)
     key_plan = plan.for_keys(query_plan, keys)
     stashed = stash.pays(q, k)
+    if stashed and size > stash.WIDTH:
+        spans, outputs = (start, end, query_plan), (out, lse, d_lse)
+        dq, p, ds = wide.query_gradients((q, k, v, d_out), spans, outputs, scale, softcap)
+        return dq, *stash.key_gradients(q, k, d_out, p, ds, key_plan, scale)
     unused = jax.ShapeDtypeStruct((1,), jnp.bfloat16)
 
     def run(kernel: Any, tile: Any, *operands: Array, **options: Any) -> Any:

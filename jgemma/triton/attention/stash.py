@@ -19,7 +19,7 @@ from jgemma.triton.attention.tiles import Tile, constants, load, on_hopper, tile
 from jgemma.triton.launch import launch
 
 LARGEST_BYTES = 2 << 30
-_WIDTH = 256  # A program takes this much of a head.
+WIDTH = 256  # A program takes this much of a head.
 _TILE = Tile(queries=64, keys=BLOCK.value, warps=8, stages=3)
 
 
@@ -32,7 +32,7 @@ def buffer(q: Array, k: Array) -> jax.ShapeDtypeStruct:
 
 def pays(q: Array, k: Array) -> bool:
     return (
-        on_hopper() and q.shape[3] >= _WIDTH and 4 * math.prod(buffer(q, k).shape) <= LARGEST_BYTES
+        on_hopper() and q.shape[3] >= WIDTH and 4 * math.prod(buffer(q, k).shape) <= LARGEST_BYTES
     )
 
 
@@ -42,11 +42,12 @@ def key_gradients(
     batch, keys, kv_heads, size = k.shape
     return launch(
         attention_dkv_from_stash,
-        *(tiled(x, _TILE.queries, min(x.shape[-1], _WIDTH)) for x in (ds, q, p, d_out)),
+        *(tiled(x, _TILE.queries, min(x.shape[-1], WIDTH)) for x in (ds, q, p, d_out)),
         key_plan,
         outputs=(k, k),
-        grid=(2 * kv_heads * size // _WIDTH, keys // _TILE.keys, batch),
-        W=_WIDTH,
+        grid=(2 * kv_heads * size // WIDTH, keys // _TILE.keys, batch),
+        W=WIDTH,
+        SHUFFLED=size == WIDTH,
         **constants(q, k, _TILE, scale, None),
     )
 
@@ -102,6 +103,7 @@ def attention_dkv_from_stash(
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     W: tl.constexpr,
+    SHUFFLED: tl.constexpr,
 ) -> None:
     """Even programs give a block of dK, and odd ones of dV, summed over the heads of a group."""
     GROUP: tl.constexpr = H // KV
@@ -119,7 +121,7 @@ def attention_dkv_from_stash(
             tile = load(P if KIND else DS, row, 0, M, 1, BLOCK)
             x = load(DOut if KIND else Q, batch * T + query, head * PARTS + part, M, H * PARTS, W)
             total = tl.dot(tile.T, x, total)
-    slots = slot + _unshuffled(tl.arange(0, BLOCK))
+    slots = slot + (_unshuffled(tl.arange(0, BLOCK)) if SHUFFLED else tl.arange(0, BLOCK))
     Out = DV if kind else DK
     pointers = Out + (slots[:, None] * KV + kv_head) * D + part * W + tl.arange(0, W)[None, :]
     tl.store(pointers, (total * tl.where(kind == 0, SCALE, 1.0)).to(tl.bfloat16))

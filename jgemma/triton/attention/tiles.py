@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     dkv: Tile
 
 
-# By head size. The first table was timed on an H100, up to 256. The second is only sized to fit
+# By head size. The first table was timed on an H100. The second is only sized to fit
 # 99 KiB of shared memory, the least that any card since Ampere has.
 _HOPPER = {
     64: Tiling(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2)),
