@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import contest
-from benchmarks.trainers import TARGETS, few_layers, unsloth_model
+from benchmarks.trainers import TARGETS, unsloth_model
 from benchmarks.workload import checkpoint, config_json
 
 ROWS, SAMPLES, PROMPT, SIDE = 8, 8, 128, 512
@@ -97,6 +97,15 @@ class Jgemma:
         import jax
 
         return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+
+
+@contextlib.contextmanager
+def few_layers(model):
+    """Enough to compile, in little enough memory to share the card."""
+    decoder = model.get_decoder()
+    layers, decoder.layers = decoder.layers, decoder.layers[:6]
+    yield
+    decoder.layers = layers
 
 
 class Trl:

@@ -26,6 +26,9 @@ CONTESTANTS = {
     "jgemma": Jgemma,
     "unsloth-no-checkpointing": functools.partial(Unsloth, checkpointing=False),
     "transformers-compiled": functools.partial(Transformers, compiled=True),
+    "transformers-compiled-checkpointing": functools.partial(
+        Transformers, compiled=True, checkpointing=True
+    ),
     "liger": functools.partial(Transformers, liger=True),
     "transformers-checkpointing": functools.partial(Transformers, checkpointing=True),
     "transformers": Transformers,

@@ -1,6 +1,5 @@
 """Each contestant's training step. One process holds one: Unsloth and Liger patch transformers."""
 
-import contextlib
 import os
 
 import numpy as np
@@ -50,7 +49,7 @@ class Jgemma:
         from jgemma.text import pictures
         from jgemma.vision import images, reading
 
-        stored = Safetensors([checkpoint(work.model) / "model.safetensors"])
+        stored = Safetensors(sorted(checkpoint(work.model).glob("*.safetensors")))
         tower = reading.read_tower(parse_vision(work.config, {}), stored, work.dtype)
         inside = np.array(work.image_places) >= 0
         image, place = np.divmod(np.arange(work.rows * inside.sum()), IMAGE_TOKENS)
@@ -67,13 +66,20 @@ class Jgemma:
         return (self.device.memory_stats() or {}).get("peak_bytes_in_use")
 
 
-@contextlib.contextmanager
-def few_layers(model):
-    """Enough to compile, in little enough memory to share the card."""
-    decoder = model.get_decoder()
-    layers, decoder.layers = decoder.layers, decoder.layers[:3]
-    yield
-    decoder.layers = layers
+def forgetting():
+    """Enough to compile both passes, in little enough memory to share the card."""
+    import torch
+
+    def pack(x):
+        large = x.is_floating_point() and x.numel() > 2**20
+        return (x.shape, x.stride(), x.dtype, x.device) if large else x
+
+    def unpack(x):
+        if not isinstance(x, tuple):
+            return x
+        return torch.empty_strided(*x[:2], dtype=x[2], device=x[3])
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 class _Torch:
@@ -101,9 +107,11 @@ class _Torch:
         self.autocast = torch.autocast(
             self.device.type, enabled=work.dtype == "bfloat16", dtype=torch.bfloat16
         )
+        with forgetting(), self.autocast:
+            loss = self.loss()
+        loss.backward()
+        self.optimizer.zero_grad()
         if self.device.type == "cuda":
-            with few_layers(model):
-                self.step()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
 
@@ -199,8 +207,11 @@ class Transformers(_Torch):
             lora = peft.LoraConfig(r=work.rank, target_modules=targets, target_parameters=experts)
             model = peft.get_peft_model(model, lora)
         if compiled:
+            torch._dynamo.config.recompile_limit = 64  # Past it, a layer would run uncompiled.
             for layer in model.get_decoder().layers:
                 layer.compile(dynamic=False)
+                if hasattr(layer, "experts"):  # PEFT gives them a new class in every call.
+                    layer.experts.forward = torch.compiler.disable(layer.experts.forward)
             score = torch.compile(self._score, dynamic=False)
             self.loss = lambda: score(
                 base(self.tokens, use_cache=False, **self.images).last_hidden_state

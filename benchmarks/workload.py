@@ -145,7 +145,7 @@ def checkpoint(model, tokenizer=None):
     if model not in MODELS:
         return Path(model)
     folder = Path(tempfile.gettempdir(), "jgemma-benchmarks", model + "-text" * bool(tokenizer))
-    if not (folder / "model.safetensors").exists():
+    if not (folder / "tokenizer.json").exists():  # It is written last.
         subprocess.run([sys.executable, __file__, model, folder, tokenizer or ""], check=True)
     return folder
 
@@ -166,10 +166,10 @@ def _write(model, folder, source):
         table = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>")
         backend = tokenizers.Tokenizer(table)
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
-    tokenizer.save_pretrained(folder)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         made = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    made.save_pretrained(folder, max_shard_size="1TB")
+    made.save_pretrained(folder, max_shard_size="5GB")
+    tokenizer.save_pretrained(folder)
 
 
 if __name__ == "__main__":
