@@ -169,6 +169,8 @@ class Trl:
                 processing_class=self.tokenizer,
                 callbacks=[Clock()],
             ).train()
+        if "ref" in self.model.peft_config:  # TRL's copy, which the next trainer makes again.
+            self.model.delete_adapter("ref")
         if on_gpu:
             torch.cuda.empty_cache()
         return np.diff(times).tolist()

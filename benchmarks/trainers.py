@@ -1,5 +1,6 @@
 """Each contestant's training step. One process holds one: Unsloth and Liger patch transformers."""
 
+import contextlib
 import os
 
 import numpy as np
@@ -66,8 +67,9 @@ class Jgemma:
         return (self.device.memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def forgetting():
-    """Enough to compile both passes, in little enough memory to share the card."""
+@contextlib.contextmanager
+def forgetting(decoder):
+    """Its activations are dropped: enough to compile both passes, on a card that is shared."""
     import torch
 
     def pack(x):
@@ -79,7 +81,12 @@ def forgetting():
             return x
         return torch.empty_strided(*x[:2], dtype=x[2], device=x[3])
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    with (
+        decoder.register_forward_pre_hook(lambda *_: hooks.__enter__()),
+        decoder.register_forward_hook(lambda *_: hooks.__exit__()),
+    ):
+        yield
 
 
 class _Torch:
@@ -91,9 +98,8 @@ class _Torch:
         self.model = model.train()
         self.device = next(model.parameters()).device
         shape = work.rows, work.length
-        self.tokens = torch.randint(
-            4, 250_000 if work.images else model.config.vocab_size, shape, device=self.device
-        )
+        text_ids = min(250_000, model.config.get_text_config().vocab_size)  # Not an image's.
+        self.tokens = torch.randint(4, text_ids, shape, device=self.device)
         self.images = {}
         if work.images:
             inside = torch.tensor(work.image_places, device=self.device).expand(shape) >= 0
@@ -107,7 +113,7 @@ class _Torch:
         self.autocast = torch.autocast(
             self.device.type, enabled=work.dtype == "bfloat16", dtype=torch.bfloat16
         )
-        with forgetting(), self.autocast:
+        with forgetting(model.get_decoder()), self.autocast:
             loss = self.loss()
         loss.backward()
         self.optimizer.zero_grad()

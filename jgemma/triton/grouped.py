@@ -134,15 +134,16 @@ def grouped_outer(
     Out: tl.tensor,
     LEFT: tl.constexpr,
     RIGHT: tl.constexpr,
-    BLOCK: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
     TILE: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
     """`LEFT` and `RIGHT` are those arrays' shapes. An expert's tiles lie in `[First, Stop)`."""
     expert = tl.program_id(2)
-    down = tl.program_id(1) * BLOCK[0] + tl.arange(0, BLOCK[0])
-    across = tl.program_id(0) * BLOCK[1] + tl.arange(0, BLOCK[1])[None, :]
-    total = tl.zeros((BLOCK[0], BLOCK[1]), tl.float32)
+    down = tl.program_id(1) * DOWN + tl.arange(0, DOWN)
+    across = tl.program_id(0) * ACROSS + tl.arange(0, ACROSS)[None, :]
+    total = tl.zeros((DOWN, ACROSS), tl.float32)
     for row in range(tl.load(First + expert) * TILE, tl.load(Stop + expert) * TILE, M):
         height = tl.where(tl.load(Owners + row // TILE) == expert, LEFT[0], 0)
         left = _tile(Left, _rows(LeftSources, row, M), down[None, :], height, LEFT[1])
@@ -169,7 +170,8 @@ def summed_outer(left: Any, right: Any, owners: Any, like: jax.ShapeDtypeStruct)
         stages=OUTER[2],
         LEFT=left.array.shape,
         RIGHT=right.array.shape,
-        BLOCK=block,
+        DOWN=block[0],
+        ACROSS=block[1],
         TILE=height,
         M=min(height, 64),
     )
