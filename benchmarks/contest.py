@@ -10,7 +10,6 @@ from benchmarks.workload import checkpoint
 
 
 def _compete(make, measure, work, pipe):
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.92")
     contestant = make(work)
     pipe.send("ready")
     pipe.recv()
@@ -54,6 +53,9 @@ def main(description, contestants, work_type, measure, columns, unit="Tokens/s")
     arguments = vars(parser.parse_args())
     names, together = arguments.pop("names") or list(contestants), arguments.pop("together")
     work, results = work_type(**arguments), {}
+    # Memory that is taken piece by piece leaves no room for a step that needs most of the card.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = str(together == 1).lower()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     if not all(name.startswith("jgemma") for name in names):
         checkpoint(work.model, getattr(work, "text", None) and work.tokenizer)
     for start in range(0, len(names), together):

@@ -4,7 +4,7 @@
 
 Prompts are random ids, and no reply stops early. Tokens/s counts new tokens over the whole call,
 prefill included; it is the best of 2 calls, after one that compiles. "First token" is a call for
-one token. GB/s is the weights and the filled cache, once for each step.
+one token. GB/s is the weights that a step reads, and the filled cache.
 """
 
 import dataclasses
@@ -188,13 +188,22 @@ def measure(generate, work):
 
 
 def columns(name, result, work):
-    from jgemma.config import parse_config
+    import jax
 
-    speed, first, weights = result.values()
+    from jgemma.config import parse_config
+    from jgemma.modules import Decoder
+
+    (speed, first, weights), config = result.values(), parse_config(config_json(work.model))
+    # A step reads no whole per-layer table, and only the experts that its rows choose.
+    idle = config.experts * (1 - config.active_experts / max(config.experts, 1)) ** work.rows
+    unread = config.per_layer_vocab_size * config.per_layer_size
+    unread += 3 * idle * config.expert_size * config.hidden_size
+    held = sum(x.size for x in jax.tree.leaves(Decoder(config, work.dtype)))
+    weights *= 1 - unread * len(config.layers) / held
     filled = np.mean([len(prompt) for prompt in work.prompts()]) + work.new / 2
     cache = sum(
         2 * layer.kv_heads * layer.head_size * min(filled, layer.window or filled)
-        for layer in parse_config(config_json(work.model)).layers
+        for layer in config.layers
     )
     each_token = weights / work.rows + cache * (4 if work.dtype == "float32" else 2)
     return {

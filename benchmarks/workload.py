@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 _GEMMA2 = {"model_type": "gemma2"}
@@ -60,6 +61,7 @@ MODELS = {
     | _LINEAR_ROPE
     | {"query_pre_attn_scalar": 168},
     "gemma-3n-e2b": {"model_type": "gemma3n_text", "num_kv_shared_layers": 10}
+    | {"vocab_size": 262144}  # Without 256 ids for media, on which transformers would stop.
     | _sizes(30, 2048, 8192, 8, 2, 256),
     "gemma-4-e4b": _GEMMA4 | _sizes(42, 2560, 10240, 8, 2, 256) | {"num_kv_shared_layers": 18},
     "gemma-4-26b": _GEMMA4 | _sizes(30, 2816, 2112, 16, 8, 256) | _EXPERTS,
@@ -133,6 +135,12 @@ class Work:
             width = layer.mlp_size + config.active_experts * config.expert_size
             total += passes * config.hidden_size * (heads + 3 * width)
             total += 14 * keys * layer.heads * layer.head_size
+        if self.images:  # One pass, in which each patch meets all the others.
+            tower = types.SimpleNamespace(**self.config["vision_config"])
+            patches = (tower.image_size // tower.patch_size) ** 2
+            width = 2 * tower.hidden_size + tower.intermediate_size + patches
+            each = 4 * tower.num_hidden_layers * tower.hidden_size * width * patches
+            total += each * self.images / self.length
         return total
 
 

@@ -170,7 +170,8 @@ def _rewarded(
     ids = np.zeros(shape, np.int32)
     like = Batch(ids, ids, ids, ids, values=np.zeros((*shape, 2), np.float32))
     loss = functools.partial(grpo.policy_loss, beta=settings.beta or 0.0)
-    return Course(decoder, loss, schedule, digest.hexdigest(), like, batch, examiner)
+    fingerprint = digest.hexdigest()
+    return Course(decoder, loss, schedule, fingerprint, like, batch, examiner, needs_weights=True)
 
 
 METHODS = {"sft": _supervised, "dpo": _preferences, "grpo": _rewarded, "classify": _classification}

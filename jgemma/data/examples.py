@@ -79,10 +79,6 @@ class Examples:
     def longest(self) -> int:
         return int(self.lengths.max())
 
-    @property
-    def total_tokens(self) -> int:
-        return len(self.tokens)
-
     @cached_property
     def largest_id(self) -> int:
         return int(self.tokens.max())

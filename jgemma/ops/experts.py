@@ -51,8 +51,9 @@ def mixed(
     )
     wide = _projected(True, x, Stack(gate_up, routes.owners), first, routes)
     hidden, _ = gate(wide.reshape(len(wide), 2, -1), None, activation)
-    # Weighted here, where the rows are narrowest.
-    hidden *= shares.ravel().at[routes.choices].get(mode="fill", fill_value=0)[:, None]
+    # Weighted where rows are narrowest. Fused with its scatter, the gradient's sum is slow.
+    shares = shares.ravel().at[routes.choices].get(mode="fill", fill_value=0)
+    hidden *= jax.lax.optimization_barrier(shares)[:, None]
     return _projected(False, hidden.astype(x.dtype), Stack(down, routes.owners), second, routes)
 
 

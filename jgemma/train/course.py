@@ -24,3 +24,5 @@ class Course:
     """That of a step, and anything to log with it. It may ask for the decoder as it is now."""
     examiner: Callable[[Any], Callable[[Decoder], dict[str, float]]]
     """Prepares held-out data, and returns what scores a decoder on it."""
+    needs_weights: bool = False
+    """Whether `batch` asks for the decoder, and so has to wait for the step before."""

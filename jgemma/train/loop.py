@@ -63,12 +63,14 @@ def train(
 
     with Progress(run.losses, schedule.steps) as progress, _held_signals() as signals:
         running: Any = None
+        saved = run.last_step
         for number in range(run.last_step + 1, schedule.steps + 1):
             try:
                 batch, known = course.batch(number, tuner.decoder)
             except JGemmaError as error:  # The fault is not in the steps so far, so keep them.
                 if running:
                     record(*running)
+                if saved < number - 1:
                     run.save(number - 1, tuner.trainable, tuner.state, wait=True)
                 raise JGemmaError(f"At step {number}: {error} {run.describe_saved()}") from error
             rate = schedule.learning_rate(number)
@@ -81,11 +83,11 @@ def train(
             examined = examine is not None and (
                 number % examine_every == 0 or number == schedule.steps
             )
-            if last or examined or number % run.save_every == 0:
+            if last or examined or course.needs_weights or number % run.save_every == 0:
                 record(number, running[1], running[2], examined)
                 running, last = None, last or run.out_of_patience
                 if last or number % run.save_every == 0 or run.best_step == number:
-                    run.save(number, tuner.trainable, tuner.state, wait=last)
+                    run.save(saved := number, tuner.trainable, tuner.state, wait=last)
             if 2 in asked:
                 say(f"Stopped. {run.describe_saved()} The same command goes on from there.")
                 signals[:] = signals or [signal.SIGINT]  # It came to another host.

@@ -67,9 +67,8 @@ class Footprint:
             share = min((recompute.mlp_tile or tokens) / tokens, 1)
             again = self._attention(rerun[-1]) + share * self._mlp(rerun[-1])
             moments.append(int(tokens * (saved + again + self._backward(rerun[-1], share))))
-        state = self.trained * (
-            _STATE_COPIES + (0.5 if self.decoder.has_unfrozen else 1) + accumulating
-        )
+        # Stacked adapters have one more copy. A base weight's cast and gradient are half size.
+        state = self.trained * (_STATE_COPIES + (not self.decoder.has_unfrozen) + accumulating)
         expanded = (
             2
             * config.layers[0].mlp_size
@@ -78,7 +77,7 @@ class Footprint:
             // self.tensor
         )
         values = max(moments[0], expanded + max(moments[1:])) - absent
-        return self.weights + int(state) + values * self.decoder.dtype.itemsize + _SLACK
+        return self.weights + state + values * self.decoder.dtype.itemsize + _SLACK
 
     def offloaded(self, tokens: int, recompute: Recompute) -> int:
         """Bytes that wait in host memory."""

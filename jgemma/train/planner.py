@@ -117,6 +117,10 @@ class _Planner:
                     mlp * bool(recompute.mlp_tile) + linear * _OFFLOAD_COST * recompute.offload
                 )
             total += passes * (1 + fixed / tokens)
+            # A token meets only its own experts, but a pass reads them all.
+            visits = config.active_experts + config.experts * fixed / tokens
+            expert = 3 * config.expert_size * config.hidden_size
+            total += expert * visits * (2 + (depth < recompute.layers))
         return total * tokens * plan.micro_batches
 
     def refusal(self, length: int) -> JGemmaError:

@@ -154,7 +154,7 @@ def test_dpo_from_an_adapter_starts_at_ln_2_and_learns(model, tmp_path, capsys):
 
 
 def test_grpo_raises_a_reward_and_a_bad_one_keeps_the_steps_so_far(model, tmp_path):
-    calls = []
+    calls, reported = [], []
 
     def low_ids(completion_ids, below, **_):
         calls.append(below)
@@ -168,7 +168,9 @@ def test_grpo_raises_a_reward_and_a_bad_one_keeps_the_steps_so_far(model, tmp_pa
     settings |= {"steps": 24, "learning_rate": 0.03}
     with pytest.raises(JGemmaError, match=r"step 13: .*low_ids gave nan.*Step 12 is saved"):
         jgemma.finetune(model, rows, out=tmp_path, **settings)
+    settings["callbacks"] = lambda metrics: reported.append(len(calls) - metrics["step"])
     jgemma.finetune(model, rows, out=tmp_path, **settings)
+    assert set(reported) == {1}, "a step is logged before the next rollout"
     rewards = np.ravel(logged(tmp_path, "reward"))
     assert len(rewards) == 24
     assert rewards[-4:].mean() > rewards[:4].mean() + 0.1

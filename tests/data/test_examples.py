@@ -193,7 +193,7 @@ def test_tokens_need_no_tokenizer():
     assert [(e.tokens.tolist(), e.scored.tolist()) for e in examples] == [
         ([5, 6, 7], [0, 0, 1])
     ] * 3
-    assert (examples.largest_id, examples.total_tokens) == (7, 9)
+    assert (examples.largest_id, len(examples.tokens)) == (7, 9)
     rows[0]["scored"] = [1, 1, 1]
     assert prepare(rows, None, max_length=8).fingerprint != examples.fingerprint
 

@@ -54,7 +54,7 @@ def test_no_seed_and_no_packing_keep_the_order():
 
 def test_packing_is_tight():
     examples = examples_of(np.random.default_rng(0).integers(2, 100, 500).tolist())
-    assert examples.total_tokens / (256 * len(pack(examples, length=256))) > 0.98
+    assert len(examples.tokens) / (256 * len(pack(examples, length=256))) > 0.98
 
 
 def test_the_last_batch_is_filled_with_empty_rows():
