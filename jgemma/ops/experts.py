@@ -99,11 +99,10 @@ def _backward(spreads: bool, saved: Any, cotangent: Array) -> tuple[Any, ...]:
         d_update = gradient(Rows(d_low), x, down), gradient(dy, Rows(low), up)
         # Left alone, the scheduler saves these for last, and keeps `x` and `dy`.
         d_low, d_update = jax.lax.optimization_barrier((d_low, d_update))
-        update, d_update = (d_low, down), tuple(Stack(half, None) for half in d_update)
+        update = d_low, down
     dx = product(dy, weights, update, backward=True)
     # For frozen weights nothing reads this, and the compiler drops it.
-    frozen = isinstance(weights.matrices, Quantized)
-    d_weights = None if frozen else Stack(gradient(dy, x, weights), None)
+    d_weights = None if isinstance(weights.matrices, Quantized) else gradient(dy, x, weights)
     return routes.summed(dx) if spreads else dx, d_weights, d_update, None
 
 

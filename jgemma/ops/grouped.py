@@ -76,8 +76,8 @@ def _by_tile(rows: Rows, stack: Stack, backward: bool) -> Array:
     return jnp.where(live[:, None, None], y, 0).reshape(-1, y.shape[-1])
 
 
-def gradient(dy: Rows, x: Rows, stack: Stack) -> Array:
-    """That of the stack's matrices: for each, `dy.T @ x` over its own tiles."""
+def gradient(dy: Rows, x: Rows, stack: Stack) -> Stack:
+    """That of the stack: for each matrix, `dy.T @ x` over its own tiles."""
     like = jax.ShapeDtypeStruct(stack.matrices.shape, stack.matrices.dtype)
 
     def kernel(dy: Rows, x: Rows, owners: Array) -> Array:
@@ -97,7 +97,8 @@ def gradient(dy: Rows, x: Rows, stack: Stack) -> Array:
         return total.astype(like.dtype)
 
     triton = kernel if x.array.dtype == jnp.bfloat16 else None
-    return backend.choose(dy, x, stack.owners, triton=triton, xla=xla)
+    none: Any = None  # Owners have no gradient.
+    return Stack(backend.choose(dy, x, stack.owners, triton=triton, xla=xla), none)
 
 
 def _is_thin(matrices: Any) -> bool:
