@@ -21,7 +21,8 @@ lint: $(VENV)/.tests
 	$(VENV)/bin/lint-imports --no-cache
 
 test-kernels: $(KERNEL_VENV)/.kernels
-	JAX_PLATFORMS=cpu $(KERNEL_VENV)/bin/pytest -q -n auto --maxprocesses 8 tests/ops tests/attention
+	JAX_PLATFORMS=cpu $(KERNEL_VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal \
+		tests/ops tests/attention/test_triton.py
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

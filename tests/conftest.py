@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -12,6 +13,10 @@ jax.config.update("jax_enable_compilation_cache", False)
 if not shutil.which("nvidia-smi"):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
     jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # The older code generator takes half the time.
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Tracing makes many objects, and each full collection walks all of torch and transformers.
+gc.set_threshold(200_000, 50, 100)
 # A shell starts a background job with Ctrl-C ignored, and tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # On a GPU, tuning the float32 references would take most of the time.

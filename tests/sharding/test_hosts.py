@@ -22,7 +22,7 @@ def start(*arguments):
     command = [sys.executable, "-m", "jgemma", *map(str, arguments), "--hosts"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     options["env"] = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    options["env"]["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Compiles sooner.
+    options["env"]["XLA_FLAGS"] += " --xla_backend_optimization_level=0"  # Compiles sooner.
     return [subprocess.Popen([*command, f"{address},2,{index}"], **options) for index in (0, 1)]
 
 
