@@ -54,10 +54,13 @@ def tune_in_unsloth(folder, chats, out):
     model.save_pretrained(out)
 
 
+def with_caches_in(folder):
+    return os.environ | {variable: str(folder / variable) for variable in CACHES}
+
+
 def timed(name, command, caches):
-    environment = os.environ | {variable: str(caches / variable) for variable in CACHES}
     start = time.time()
-    subprocess.run([sys.executable, "-m", *command], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", *command], env=with_caches_in(caches), check=True)
     print(f"{name}: {time.time() - start:.1f} s", flush=True)
     return start
 

@@ -10,7 +10,6 @@ runs with empty caches and then again. The Python column is a second call in one
 import argparse
 import itertools
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -20,7 +19,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from benchmarks.commands import CACHES
+from benchmarks.commands import with_caches_in
 from benchmarks.workload import checkpoint
 
 JGEMMA = sys.executable, "-m", "jgemma"
@@ -68,7 +67,7 @@ def seconds(work, scratch):
 
 def with_empty_caches(scratch):
     shutil.rmtree(scratch / "caches", ignore_errors=True)
-    return os.environ | {name: str(scratch / "caches" / name) for name in CACHES}
+    return with_caches_in(scratch / "caches")
 
 
 def in_python(model, verb, argument, options, scratch):

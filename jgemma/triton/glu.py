@@ -214,10 +214,9 @@ def forward(
     common: dict[str, Any] = {"grid": (held, shares), "ACTIVATION": activation, "STEPS": steps}
     operands = glu_forward, blocks, wide, low, up, down_t
     if low is None:
-        return _run(*operands, NextLow=None, Peaks=None, outputs=out, **common), None, None
+        return _run(*operands, outputs=(out, None, None), **common)
     parts = jax.ShapeDtypeStruct((shares, count, low.shape[2]), jnp.float32)
     largest: Any = jax.ShapeDtypeStruct((held * shares, 2), jnp.float32) if peaks else None
-    common |= {} if peaks else {"Peaks": None}
     out, parts, largest = _run(*operands, outputs=(out, parts, largest), **common)
     return out, parts.sum(0).astype(wide.dtype), largest.max(0) if peaks else None
 
@@ -243,12 +242,7 @@ def backward(
     common: dict[str, Any] = {"grid": (held, shares), "ACTIVATION": activation, "steps": steps}
     operands = glu_backward, blocks, wide, low, up, down_t, d_out, d_next_low, scale
     if low is None:
-        return (
-            _run(*operands, dLow=None, dAdapters=None, outputs=d_wide, **common),
-            None,
-            None,
-            None,
-        )
+        return _run(*operands, outputs=(d_wide, None, None), **common)[0], None, None, None
     # Each program writes its share of a sum, where atomics would make the result vary by run.
     d_low = jax.ShapeDtypeStruct((held, *low.shape), low.dtype)
     d_adapters = jax.ShapeDtypeStruct((shares, 3, *down_t.shape), jnp.float32)

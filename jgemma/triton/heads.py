@@ -141,12 +141,9 @@ def forward(fused: Any, rotation: Any, gains: Any, style: Any) -> Any:
         jax.ShapeDtypeStruct((batch, length, heads, size), fused.dtype)
         for heads in (kv_heads * (slots - style.key_slots), kv_heads)
     )
-    rest = (
-        {"outputs": (q, k, k)}
-        if style.key_slots
-        else {"outputs": (q, None, None), "K": None, "V": None}
-    )
-    return _run(fused.shape, style, fused, *rotation, *gain_pair(gains), dFused=None, **rest)
+    outputs = (q, k, k) if style.key_slots else (q, None, None)
+    operands = fused, *rotation, *gain_pair(gains)
+    return _run(fused.shape, style, *operands, dFused=None, outputs=outputs)
 
 
 def backward(d_heads: Any, fused: Any, rotation: Any, gains: Any, style: Any) -> Any:

@@ -35,7 +35,13 @@ def launch(
     stages: int = 3,
     **constants: Any,
 ) -> Any:
-    """Run `kernel(*operands, *outputs, **constants)`; `outputs` is a tree of shapes and types."""
+    """Run `kernel(*operands, *outputs, **constants)`.
+
+    `outputs` is a shape and type, or a tuple of them. The kernel is given None for any that is.
+    """
+    if isinstance(outputs, tuple):
+        named = zip(kernel.arg_names[len(operands) :], outputs, strict=False)
+        constants |= {name: None for name, like in named if like is None}
     return _call(
         *operands,
         kernel=kernel,

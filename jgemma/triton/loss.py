@@ -95,20 +95,16 @@ def label_terms(logits: Any, labels: Any, softcap: float | None, slopes: Any) ->
     """As `jgemma.ops.loss.label_terms`."""
     rows, size = logits.shape
     column = jax.ShapeDtypeStruct((rows,), jnp.float32)
-    optional = {
-        "Slopes": None if slopes is None else jax.ShapeDtypeStruct(logits.shape, slopes),
-        "Own": column if slopes == jnp.float8_e5m2 else None,
-    }
-    absent: dict[str, Any] = {name: None for name, shape in optional.items() if shape is None}
+    wide = None if slopes is None else jax.ShapeDtypeStruct(logits.shape, slopes)
+    own = column if slopes == jnp.float8_e5m2 else None
     return launch(
         label_log_prob,
         logits,
         labels,
-        outputs=(column, column, *optional.values()),
+        outputs=(column, column, wide, own),
         grid=(rows,),
         warps=WARPS,
         SOFTCAP=softcap,
         SIZE=size,
         BLOCK=min(BLOCK, triton.next_power_of_2(size)),
-        **absent,
     )

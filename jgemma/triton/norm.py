@@ -1,6 +1,6 @@
 """A step of the residual stream, `x = (x + norm(y)) * scalar; h = norm(x)`, in one pass.
 
-A program holds one row. An operand that is None drops its part of the formula.
+A program holds one row at a time. An operand that is None drops its part of the formula.
 """
 
 import math
@@ -122,15 +122,14 @@ def norm_backward(
         _put(dPre + tl.program_id(0) * SIZE, to_pre, SIZE, BLOCK)
 
 
-def _by_row(kernel: Any, *operands: Any, wanted: dict[str, Any], **constants: Any) -> Any:
+def _by_row(kernel: Any, *operands: Any, wanted: tuple[Any, ...], **constants: Any) -> Any:
     """The kernel's outputs, each shaped like the array that is `wanted` for it, or None."""
     size = operands[0].shape[-1]
     block = triton.next_power_of_2(size)
-    constants |= {name: None for name, like in wanted.items() if like is None}
     return launch(
         kernel,
         *operands,
-        outputs=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (*wanted.values(),)),
+        outputs=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), wanted),
         grid=(operands[0].size // size // constants.get("ROWS", 1),),
         warps=min(max(block // 512, 1), 16),
         SIZE=size,
@@ -142,7 +141,7 @@ def _by_row(kernel: Any, *operands: Any, wanted: dict[str, Any], **constants: An
 def forward(
     x: Any, y: Any, post: Any, scalar: Any, pre: Any, offset: float, epsilon: float
 ) -> tuple[Any, Any]:
-    wanted = {"Sum": None if y is None else x, "H": None if pre is None else x}
+    wanted = None if y is None else x, None if pre is None else x
     total, h = _by_row(
         norm_forward, x, y, post, scalar, pre, wanted=wanted, OFFSET=offset, EPSILON=epsilon
     )
@@ -160,12 +159,12 @@ def backward(
         norm_backward,
         *(d_sum, d_h, None if pre is None else total, None if post is None else y),
         *(post, scalar, pre),
-        wanted={
-            "dX": None if pre is None and scalar is None else d_sum,
-            "dY": None if post is None else d_sum,
-            "dPost": sums if with_gains and post is not None else None,
-            "dPre": sums if with_gains and pre is not None else None,
-        },
+        wanted=(
+            None if pre is None and scalar is None else d_sum,
+            None if post is None else d_sum,
+            sums if with_gains and post is not None else None,
+            sums if with_gains and pre is not None else None,
+        ),
         OFFSET=style.offset,
         EPSILON=style.epsilon,
         ROWS=rows,

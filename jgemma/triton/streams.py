@@ -86,8 +86,6 @@ def run(shares: Any, streams: Any, others: tuple[Any, ...], d_out: Any = None) -
     like = [None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
     out = jax.ShapeDtypeStruct((*tokens, shares.shape[-2], size), streams.dtype)
     outputs = [out, *[None] * len(like)] if d_out is None else [None, *like]
-    names = "Out", "dShares", "dStreams", "dFirst", "dSecond"
-    absent: Any = {name: None for name, x in zip(names, outputs, strict=True) if x is None}
     block = triton.next_power_of_2(size)
     first, *rest = launch(
         mix_streams,
@@ -100,6 +98,5 @@ def run(shares: Any, streams: Any, others: tuple[Any, ...], d_out: Any = None) -
         STREAMS=count,
         SIZE=size,
         BLOCK=block,
-        **absent,
     )
     return first if d_out is None else rest

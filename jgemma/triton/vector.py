@@ -202,7 +202,6 @@ def times(
     )
     out = jax.ShapeDtypeStruct((height // 2 if activation else height,), dtype or x.dtype)
     summed = None if stream.y is None else jax.ShapeDtypeStruct(x.shape, x.dtype)
-    absent: dict[str, Any] = {"Sum": None} if summed is None else {}
     total, out = launch(
         vector_product,
         *stream,
@@ -227,6 +226,5 @@ def times(
         SCALE_STRIDE=int(scales is not None and scales.size > 1),
         OUTPUTS=outputs,
         SIZES=tuple(sizes),
-        **absent,
     )
     return x if total is None else total, out

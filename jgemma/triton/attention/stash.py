@@ -53,6 +53,14 @@ def key_gradients(
 
 
 @triton.jit
+def row_of(
+    head: tl.tensor, block: tl.tensor, query: tl.tensor, T: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """Where a query meets a block of keys. `head` counts through the whole batch."""
+    return (head * (S // BLOCK) + block) * T + query
+
+
+@triton.jit
 def write(
     Stash: tl.tensor,
     tile: tl.tensor,
@@ -72,7 +80,7 @@ def write(
     tile = tile.reshape(M // 16, 2, 8, 4, 4, 2).permute(1, 0, 2, 4, 3, 5).reshape(M, 32)
     i = tl.arange(0, M)
     rows = i % (M // 2) // 8 * 16 + i // (M // 2) * 8 + i % 8
-    corner = ((head * (S // BLOCK) + key // BLOCK) * T + query) * BLOCK + key % BLOCK
+    corner = row_of(head, key // BLOCK, query, T, S) * BLOCK + key % BLOCK
     tl.store(
         Stash + tl.multiple_of(corner, 32) + (rows[:, None] * BLOCK + tl.arange(0, 32)[None, :]),
         tile,
@@ -117,7 +125,7 @@ def attention_dkv_from_stash(
     for KIND in tl.static_range(2):
         for step in range((stop - first) // M * GROUP * (kind == KIND)):
             query, head = stop - M - step // GROUP * M, kv_head * GROUP + step % GROUP
-            row = ((batch * H + head) * (S // BLOCK) + block) * T + query
+            row = row_of(batch * H + head, block, query, T, S)
             tile = load(P if KIND else DS, row, 0, M, 1, BLOCK)
             x = load(DOut if KIND else Q, batch * T + query, head * PARTS + part, M, H * PARTS, W)
             total = tl.dot(tile.T, x, total)

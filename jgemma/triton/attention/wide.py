@@ -95,7 +95,7 @@ def attention_scores(
         p = tl.exp2(scores * factor - tl.load(Lse + entries) * LOG2_E)
         start, end = tl.load(Start + row + rows), tl.load(End + row + rows)
         p = tl.where(seen(key + tl.arange(0, N)[None, :], start, end), p, 0.0)
-        corner = (tl.program_id(2) * (S // N) + tl.program_id(0)) * T + query
+        corner = stash.row_of(tl.program_id(2), tl.program_id(0), query, T, S)
         store(P, corner, 0, p, 1)
         store(DS, corner, 0, p * slope * (dp - tl.load(Delta + entries)), 1)
 
@@ -123,7 +123,7 @@ def attention_dq_from_stash(
     first, stop, _, _ = plan.read(Plan, batch * T + query)
     total = tl.zeros([M, W], tl.float32)
     for key in range(first, stop, N):
-        corner = ((batch * H + head) * (S // BLOCK) + key // BLOCK) * T + query
+        corner = stash.row_of(batch * H + head, key // BLOCK, query, T, S)
         ds = load(DS, corner, key % BLOCK // N, M, BLOCK // N, N)
         k = load(K, batch * S + key, head // (H // KV) * PARTS + part, N, KV * PARTS, W)
         total = tl.dot(ds, k, total)
