@@ -76,6 +76,8 @@ class TestOnAGpu:
             (999, 9, 3, 64, None, None),
             (1500, 4, 2, 128, None, 50),
             (77, 2, 2, 80, 20, 100),
+            (700, 3, 3, 72, None, None),
+            (300, 2, 1, 72, 200, 50),
         ],
     )
     def test_packed_rows_of_odd_length(self, case):
@@ -113,8 +115,9 @@ class TestOnAGpu:
 
 @pytest.mark.usefixtures("interpreted")
 class TestInTheInterpreter:
-    def test_packed_rows_with_padded_heads(self):
-        check_packed(300, 2, 1, 40, 200, None)
+    @pytest.mark.parametrize("size", [40, 72])
+    def test_packed_rows_with_heads_of_odd_size(self, size):
+        check_packed(300, 4, 2, size, 200, None)
 
     @pytest.mark.parametrize("size", [256, 512])
     def test_the_stash(self, size):
@@ -151,7 +154,9 @@ def shapes(length, size, dtype=jnp.bfloat16):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
-@pytest.mark.parametrize(("size", "softcap"), [(64, None), (128, None), (256, 50), (512, None)])
+@pytest.mark.parametrize(
+    ("size", "softcap"), [(64, None), (72, None), (128, None), (256, 50), (512, None)]
+)
 def test_kernels_fit_each_card(compiled_for, capability, size, softcap):  # noqa: F811
     kernels = compiled_for(capability)(gradients(softcap), *shapes(400_000, size))
     assert {x.name for x in kernels} == {"attention_forward", "attention_dq", "attention_dkv"}

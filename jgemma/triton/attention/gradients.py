@@ -15,9 +15,11 @@ from jaxtyping import Array
 
 from jgemma.triton.attention import plan, stash, wide
 from jgemma.triton.attention.tiles import (
+    BODY,
     LOG2_E,
     capped,
     constants,
+    has_tail,
     load,
     pointers,
     seen,
@@ -42,6 +44,9 @@ def backward(
     scale: float,
     softcap: float | None,
 ) -> tuple[Array, Array, Array]:
+    if has_tail(q.shape[3]):
+        widths = [(0, 0)] * 3 + [(0, 2 * BODY - q.shape[3])]
+        q, k, v, out, d_out = (jnp.pad(x, widths) for x in (q, k, v, out, d_out))
     (batch, queries, heads, size), (_, keys, kv_heads, _) = q.shape, k.shape
     query_plan = plan.for_queries(start, end)
     key_plan = plan.for_keys(query_plan, keys)

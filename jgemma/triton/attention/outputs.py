@@ -8,12 +8,14 @@ from jaxtyping import Array
 
 from jgemma.triton.attention import plan
 from jgemma.triton.attention.tiles import (
+    BODY,
     LOG2_E,
+    TAIL,
     capped,
     constants,
+    has_tail,
     load,
     seen,
-    store,
     tiled,
     tiling,
 )
@@ -36,17 +38,19 @@ def forward(
     ring: int,
 ) -> tuple[Array, Array]:
     batch, queries, heads, size = q.shape
-    tile = tiling(size).forward
+    width = BODY if has_tail(size) else size
+    tile = tiling(width).forward
+    matrices = (q, tile.queries), (k, tile.keys), (v, tile.keys)
     return launch(
         attention_forward,
-        tiled(q, tile.queries),
-        tiled(k, tile.keys),
-        tiled(v, tile.keys),
+        *(tiled(x, rows, width) for x, rows in matrices),
+        *(tiled(x, rows, TAIL.value) if width < size else None for x, rows in matrices),
         start,
         end,
         plan.for_queries(start, end),
         outputs=(q, jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)),
         grid=(heads, queries // tile.queries, batch),
+        WIDTH=width,
         RING=bool(ring),
         BOUNDED=softcap is not None and softcap <= LARGEST_SAFE_CAP,
         **constants(q, k, tile, scale, softcap),
@@ -58,6 +62,9 @@ def attention_forward(
     Q: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
+    QTail: tl.tensor,
+    KTail: tl.tensor,
+    VTail: tl.tensor,
     Start: tl.tensor,
     End: tl.tensor,
     Plan: tl.tensor,
@@ -72,6 +79,7 @@ def attention_forward(
     N: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    WIDTH: tl.constexpr,
     RING: tl.constexpr,
     BOUNDED: tl.constexpr,
 ) -> None:
@@ -82,15 +90,23 @@ def attention_forward(
     end = tl.load(End + row + tl.arange(0, M))[:, None]
     ends = plan.read(Plan, row)
     q = load(Q, row, head, M, H, D)
+    if WIDTH < D:
+        in_head = tl.arange(WIDTH, WIDTH + TAIL)[None, :] < D
+        q_tail = tl.where(in_head, QTail.load([row, head * D + WIDTH]), 0).to(tl.bfloat16)
+        out_tail = tl.zeros([M, TAIL], tl.float32)
 
-    out, total = tl.zeros([M, D], tl.float32), tl.zeros([M], tl.float32)
+    out, total = tl.zeros([M, WIDTH], tl.float32), tl.zeros([M], tl.float32)
     top = tl.full([M], 0.0 if BOUNDED else EMPTY, tl.float32)
     for MASKED in tl.static_range(2):
         for offset in range(0, plan.length(ends, MASKED), N):
             key = plan.position(ends, offset, MASKED)
             slot = batch * S + (key % S if RING else key)
             k, v = load(K, slot, kv_head, N, KV, D), load(V, slot, kv_head, N, KV, D)
-            scores, factor, _ = capped(tl.dot(q, k.T), SCALE, CAP)
+            dots = tl.dot(q, k.T)
+            if WIDTH < D:
+                v_tail = VTail.load([slot, kv_head * D + WIDTH])
+                dots = tl.dot(q_tail, KTail.load([slot, kv_head * D + WIDTH]).T, dots)
+            scores, factor, _ = capped(dots, SCALE, CAP)
             if MASKED:
                 mask = seen(key + tl.arange(0, N)[None, :], start, end)
                 scores = tl.where(mask, scores, -float("inf"))
@@ -98,10 +114,18 @@ def attention_forward(
                 new_top = tl.maximum(top, tl.max(scores, 1) * factor)
                 fade = tl.exp2(top - new_top)
                 top, total, out = new_top, total * fade, out * fade[:, None]
+                if WIDTH < D:
+                    out_tail *= fade[:, None]
             p = tl.exp2(scores * factor - top[:, None])
             total += tl.sum(p, 1)
             out = tl.dot(p.to(tl.bfloat16), v, out)
+            if WIDTH < D:
+                out_tail = tl.dot(p.to(tl.bfloat16), v_tail, out_tail)
 
     lse = tl.where(total == 0, EMPTY, (top + tl.log2(total)) / LOG2_E)
     tl.store(Lse + (batch * H + head).to(tl.int64) * T + query + tl.arange(0, M), lse)
-    store(Out, row, head, out * tl.where(total == 0, 0.0, 1 / total)[:, None], H)
+    share = tl.where(total == 0, 0.0, 1 / total)[:, None]
+    rows = Out + (row.to(tl.int64) * H + head) * D + tl.arange(0, M)[:, None] * (H * D)
+    tl.store(rows + tl.arange(0, WIDTH), (out * share).to(tl.bfloat16))
+    if WIDTH < D:
+        tl.store(rows + tl.arange(WIDTH, WIDTH + TAIL), (out_tail * share).to(tl.bfloat16), in_head)

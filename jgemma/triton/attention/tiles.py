@@ -16,6 +16,9 @@ from jgemma.triton.launch import card
 from jgemma.triton.math import tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+# A vision tower's heads of 72 would be padded to 128. On Hopper, the forward pass instead reads
+# them where they lie, as a body and a tail that reaches into the next head.
+BODY, TAIL = 64, tl.constexpr(16)
 
 
 class Tile(NamedTuple):
@@ -58,8 +61,12 @@ def tiling(size: int) -> Tiling:
 
 
 def padded_sizes(queries: int, keys: int, size: int) -> tuple[int, int, int]:
-    block = BLOCK.value
-    return queries + -queries % block, keys + -keys % block, max(64, triton.next_power_of_2(size))
+    block, size = BLOCK.value, size if has_tail(size) else max(64, triton.next_power_of_2(size))
+    return queries + -queries % block, keys + -keys % block, size
+
+
+def has_tail(size: int) -> bool:
+    return on_hopper() and BODY < size <= BODY + TAIL.value and size % 8 == 0
 
 
 def constants(q: Array, k: Array, tile: Tile, scale: float, cap: float | None) -> dict[str, Any]:
