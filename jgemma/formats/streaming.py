@@ -1,6 +1,7 @@
 """From a checkpoint to a decoder on the device, one weight at a time."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
@@ -23,6 +24,7 @@ from jgemma.ops.quantized import NF4_BLOCK, Quantized, quantize
 from jgemma.pools import READERS
 
 _ALIGNMENT = 64  # XLA on a CPU adopts memory that is aligned to this, and copies any other.
+_IN_FLIGHT_BYTES = 1 << 29
 
 
 def read_decoder(
@@ -55,22 +57,22 @@ def read_decoder(
     parts = [part for weight in weights for part in weight.parts]
     shapes = {name: part.shape for part in parts for name in naming.copies(part.name)}
     _check(checkpoint, shapes, config, label)
+    in_flight: deque[tuple[Any, int]] = deque()
     with ThreadPoolExecutor(READERS) as readers:
-        in_flight = None
         for weight in weights:
             poll()
             values = _read(weight, checkpoint, naming, readers, kind, mesh)
-            # One weight is read while the one before is sent, and no more wait in host memory.
-            jax.block_until_ready(in_flight)
-            on_host = offload and weight.variable is decoder.tables[0]
-            in_flight = _send(values, weight, mesh, on_host)
+            # Reading goes on while earlier weights are sent, but few may wait in host memory.
+            while sum(size for _, size in in_flight) > _IN_FLIGHT_BYTES:
+                jax.block_until_ready(in_flight.popleft()[0])
+            sent = _send(values, weight, mesh, offload and weight.variable is decoder.tables[0])
             if kind and weight.is_projection and not isinstance(values, Quantized):
-                in_flight = quantize(in_flight, kind, decoder.dtype)
+                sent = quantize(sent, kind, decoder.dtype)
                 if mesh is not None:
-                    in_flight = jax.device_put(in_flight, layout.shardings(weight.variable, mesh))
-            weight.variable.set_value(in_flight)
-    jax.block_until_ready(in_flight)
-    return decoder
+                    sent = jax.device_put(sent, layout.shardings(weight.variable, mesh))
+            weight.variable.set_value(sent)
+            in_flight.append((sent, sum(x.nbytes for x in jax.tree.leaves(values))))
+    return jax.block_until_ready(decoder)
 
 
 def _has_own_head(checkpoint: Checkpoint, naming: names.Naming) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 
 from jgemma.config import Config
 from jgemma.errors import JGemmaError
-from jgemma.formats.checkpoint import Checkpoint, chunks
+from jgemma.formats.checkpoint import Checkpoint, bits, chunks
 from jgemma.formats.factors import Factors
 from jgemma.formats.gguf import architecture
 from jgemma.formats.gguf.names import place_of
@@ -83,7 +83,8 @@ def _entries(
     weights: Checkpoint, names: Mapping[str, str], config: Config, kind: str | None
 ) -> Iterator[tuple[str, _Entry]]:
     def piece(stored: str, rows: slice, shift: float, order: Any = slice(None)) -> np.ndarray:
-        return (weights.read(stored, rows).astype(np.float32) + np.float32(shift))[order]
+        values = weights.read(stored, rows)[order]
+        return values.astype(np.float32) + np.float32(shift) if shift else values
 
     stacks: dict[str, list[Any]] = {}
     for name, stored in names.items():
@@ -167,10 +168,13 @@ def _write(
         writer.write_ti_data_to_file()
 
     def encoded(name: str, piece: Callable[[], np.ndarray]) -> np.ndarray:
-        values = piece()
-        if entries[name].kind == Kind.F16 and np.abs(values).max() > np.finfo(np.float16).max:
+        values, kind = piece(), entries[name].kind
+        if _FLOATS.get(values.dtype.name) == kind:
+            return bits(np.ascontiguousarray(values))
+        values = values.astype(np.float32, copy=False)
+        if kind == Kind.F16 and np.abs(values).max() > np.finfo(np.float16).max:
             raise JGemmaError(f"{name} overflows float16. Use bf16.")
-        return np.ascontiguousarray(gguf.quantize(values, entries[name].kind))
+        return np.ascontiguousarray(gguf.quantize(values, kind))
 
     # The library's writer takes whole tensors, and a table can be many gigabytes in float32.
     with path.open("ab") as file, ThreadPoolExecutor(READERS) as pool:
