@@ -16,7 +16,7 @@ import platform
 import sys
 import tempfile
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,20 @@ def compiled(build: Callable[..., Any], recipe: tuple[Any, ...], *inputs: Any) -
             program, _, results = serialize_executable.serialize(made)
             _store(path, pickle.dumps((program, results)))
     return made
+
+
+def call(build: Callable[..., Any], recipe: tuple[Any, ...], *inputs: Any) -> Any:
+    """`build(*recipe)(*inputs)`, compiled once for each kind of input."""
+    leaves, structure = jax.tree.flatten(inputs)
+    kinds = ((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves)
+    if not (held := _held(build, recipe, structure, *kinds)):
+        held.append(compiled(build, recipe, *inputs))
+    return held[0](*inputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _held(*key: Hashable) -> list[Any]:
+    return []
 
 
 class _KeyWriter(pickle.Pickler):

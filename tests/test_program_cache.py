@@ -1,12 +1,18 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
+import jgemma
 from jgemma import program_cache
+from jgemma.api import evaluation
 from jgemma.train import tuner
 from jgemma.train.optimizer import Optimizer
 from jgemma.train.settings import Settings
 from tests import tiny
+from tests.formats import folders
+from tests.text.tiny import write_tokenizer
 
 
 @pytest.fixture
@@ -46,3 +52,19 @@ def own_optimizer(learning_rate):
 def test_a_users_code_is_always_traced(traces):
     begin(optimizer=own_optimizer), begin(optimizer=own_optimizer)
     assert len(traces) == 2
+
+
+def test_evaluation_is_traced_once_for_all_processes(traces, monkeypatch, tmp_path):
+    model = jgemma.load(write_tokenizer(folders.save(tmp_path / "base")))
+    seen, build = [], evaluation._jitted
+
+    @functools.wraps(build)
+    def counted(*recipe):
+        seen.append(recipe)
+        return build(*recipe)
+
+    monkeypatch.setattr(evaluation, "_jitted", counted)
+    first = jgemma.evaluate(model, [{"text": "a b c"}])
+    program_cache._held.cache_clear()
+    assert jgemma.evaluate(jgemma.load(tmp_path / "base"), [{"text": "a b c"}]) == first
+    assert len(seen) == 1

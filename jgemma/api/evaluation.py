@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import rich.progress
 
-from jgemma import backend, hosts, lora, sharding
+from jgemma import backend, hosts, lora, program_cache, sharding
 from jgemma.api.examples import examples_for, tokenizer_of, with_images
 from jgemma.api.model import Model
 from jgemma.console import console
@@ -27,17 +27,20 @@ from jgemma.train.sft import next_token_loss, token_scores
 Examiner = Callable[[Decoder], dict[str, float]]
 
 
-def _jit(function: Callable[..., Any], **options: Any) -> Any:
-    def whole(decoder: Decoder, *args: Any, **keywords: Any) -> Any:
-        return sharding.pin(function(decoder, *args, **keywords), decoder.mesh)
+def _run(function: Callable[..., Any], decoder: Decoder, batch: Batch, **options: Any) -> Any:
+    return program_cache.call(_jitted, (function, *options.items()), decoder, batch)
+
+
+def _jitted(function: Callable[..., Any], *options: tuple[str, Any]) -> Any:
+    def whole(decoder: Decoder, batch: Batch) -> Any:
+        return sharding.pin(function(decoder, batch, **dict(options)), decoder.mesh)
 
     whole.__name__ = function.__name__
-    return jax.jit(whole, compiler_options=backend.COMPILER_OPTIONS, **options)
+    return jax.jit(whole, compiler_options=backend.COMPILER_OPTIONS)
 
 
-_summed_loss, _class_scores = _jit(next_token_loss), _jit(classify.class_scores)
-_pair_terms = _jit(dpo.pair_terms, static_argnames=("beta", "kind"))
-reference_scores = _jit(token_scores, static_argnames="shared")
+def reference_scores(reference: Decoder, batch: Batch) -> jax.Array:
+    return _run(token_scores, reference, batch, shared=True)
 
 
 def evaluate(
@@ -101,7 +104,7 @@ def of_tokens(
         work = with_images(_packed(examples, model.decoder), model, examples)
 
     def examine(decoder: Decoder) -> dict[str, float]:
-        sums = [result for _, result in _results(_summed_loss, decoder, work)]
+        sums = [result for _, result in _results(next_token_loss, decoder, work)]
         total, count = np.asarray(sums, np.float64).sum(axis=0).tolist()
         return {
             "loss": total / count,
@@ -125,9 +128,7 @@ def of_pairs(
     work = list(map(jax.device_get, with_reference(_packed(examples, reference), reference)))
 
     def examine(decoder: Decoder) -> dict[str, float]:
-        results = _results(
-            lambda *inputs: _pair_terms(*inputs, beta=beta, kind=kind), decoder, work
-        )
+        results = _results(dpo.pair_terms, decoder, work, beta=beta, kind=kind)
         losses, margins = np.concatenate([[x[there], y[there]] for _, (x, y, there) in results], 1)
         return {
             "loss": float(losses.mean()),
@@ -139,7 +140,7 @@ def of_pairs(
 
 
 def with_reference(work: Any, reference: Decoder) -> Any:
-    return work.map(lambda x: x._replace(values=reference_scores(reference, x, shared=True)))
+    return work.map(lambda x: x._replace(values=reference_scores(reference, x)))
 
 
 def of_labels(model: Model, data: Data, max_length: int | None) -> Examiner:
@@ -171,7 +172,7 @@ def of_labels(model: Model, data: Data, max_length: int | None) -> Examiner:
 def _scores_in_order(decoder: Decoder, examples: Examples) -> np.ndarray:
     numbered = dataclasses.replace(examples, values=np.arange(len(examples), dtype=np.int32))
     places, scores = [], []
-    for batch, found in _results(_class_scores, decoder, _packed(numbered, decoder)):
+    for batch, found in _results(classify.class_scores, decoder, _packed(numbered, decoder)):
         ends = np.asarray(classify.document_ends(batch.segments))
         places.append(batch.values[ends])
         scores.append(found[ends])
@@ -188,7 +189,9 @@ def _batched(rows: Any, decoder: Decoder) -> Any:
     return batches(rows, default_batch_size(len(rows[0].tokens), len(rows), devices))
 
 
-def _results(run: Callable[..., Any], decoder: Decoder, work: Any) -> Iterator[tuple[Batch, Any]]:
+def _results(
+    function: Callable[..., Any], decoder: Decoder, work: Any, **options: Any
+) -> Iterator[tuple[Batch, Any]]:
     """Each batch with its result, which is read while the next batch runs."""
     running = None
     shown = console.is_terminal or console.is_jupyter
@@ -196,7 +199,7 @@ def _results(run: Callable[..., Any], decoder: Decoder, work: Any) -> Iterator[t
         range(len(work)), "Evaluating", console=console, transient=True, disable=not shown
     ):
         batch = work[index]
-        last, running = running, (batch, run(decoder, batch))
+        last, running = running, (batch, _run(function, decoder, batch, **options))
         if last:
             yield last[0], jax.device_get(last[1])
     if running:

@@ -149,11 +149,7 @@ def _rewarded(
         ]
         advantages = grpo.advantages(rewards.reshape(count, group))
         made: Any = grpo.grouped([x.tokens for x in chosen], replies, advantages, schedule.length)
-        reference = (
-            evaluation.reference_scores(decoder, made, shared=True)
-            if settings.beta
-            else 0 * made.values
-        )
+        reference = evaluation.reference_scores(decoder, made) if settings.beta else 0 * made.values
         length = np.mean([len(reply.tokens) for _, reply in pairs])
         logged = {"reward": rewards.mean(), "reward_std": rewards.std(), "reply_tokens": length}
         return made._replace(values=np.stack([made.values, reference], -1)), jax.tree.map(

@@ -150,13 +150,13 @@ def test_evaluate_is_the_mean_over_scored_tokens_in_transformers(model):
 def test_evaluation_holds_no_more_on_the_device_for_more_rows(model, monkeypatch):
     from jgemma.api import evaluation
 
-    live, summed = [], evaluation._summed_loss
+    live, summed = [], evaluation._run
 
     def spy(*args):
         live.append(len(jax.live_arrays()))
         return summed(*args)
 
-    monkeypatch.setattr(evaluation, "_summed_loss", spy)
+    monkeypatch.setattr(evaluation, "_run", spy)
     jgemma.evaluate(model, ROWS * 20)
     assert len(live) > 20
     assert max(live) <= live[2]

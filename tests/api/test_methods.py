@@ -131,7 +131,7 @@ def test_a_shared_prompt_scores_as_a_repeated_one_past_the_window():
 def test_packed_pairs_hold_each_prompt_once_and_score_as_whole_sides(model):
     rows = [x | {"prompt": x["prompt"] * 4} for x in PAIRS[:2]]  # Longer than the window.
     (batch,) = batches(pack(tasks.pairs(rows, model.tokenizer, 128), length=256, seed=None), 1)
-    scores = evaluation.reference_scores(model.decoder, batch, shared=True)
+    scores = evaluation.reference_scores(model.decoder, batch)
     got = [scores[batch.segments == n].sum() for n in range(1, 5)]
     sides = [
         {"prompt": x["prompt"], "completion": x[side]}
