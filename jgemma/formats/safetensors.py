@@ -11,6 +11,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -48,13 +49,13 @@ class Safetensors:
                     )
                 self.tensors[name], self._places[name] = tensor, (path, offset)
 
-    def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+    def read(self, name: str, rows: slice = slice(None), into: Any = None) -> np.ndarray:
         (shape, dtype), (path, offset) = self.tensors[name], self._places[name]
         if shape:
             start, stop, _ = rows.indices(shape[0])
             offset += start * math.prod(shape[1:]) * dtype.itemsize
             shape = (stop - start, *shape[1:])
-        values = np.empty(shape, dtype)
+        values = np.empty(shape, dtype) if into is None else into
         with path.open("rb") as file:
             file.seek(offset)
             if file.readinto(bits(values).data) != values.nbytes:

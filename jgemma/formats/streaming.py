@@ -17,6 +17,7 @@ from jgemma.errors import JGemmaError
 from jgemma.formats import names
 from jgemma.formats.bitsandbytes import FourBit
 from jgemma.formats.checkpoint import FLOATS, SCORE, Checkpoint, Tensor, chunks, same, some
+from jgemma.formats.safetensors import Safetensors
 from jgemma.modules import Decoder, layout
 from jgemma.modules.quantize import quantized
 from jgemma.modules.weight import spec_of
@@ -121,7 +122,13 @@ def _read(
     parts = [dataclasses.replace(part, name=naming(part.name)) for part in weight.parts]
 
     def assemble(read: Any, width: int, dtype: DTypeLike) -> Any:
-        return _assemble(parts, read, Tensor((*rows, width), np.dtype(dtype)), needed, readers)
+        def fill(name: str, rows: slice, piece: np.ndarray) -> None:
+            if isinstance(checkpoint, Safetensors) and checkpoint.tensors[name].dtype == dtype:
+                checkpoint.read(name, rows, into=piece)
+            else:
+                piece[...] = read(name, rows)
+
+        return _assemble(parts, fill, Tensor((*rows, width), np.dtype(dtype)), needed, readers)
 
     needed = np.full((*rows, 1 if rows else inputs), mesh is None)
     if where := sharding.on(mesh, spec_of(weight.variable)):
@@ -164,7 +171,7 @@ def _send(values: Any, weight: names.Weight, mesh: Any, on_host: bool) -> Any:
 
 def _assemble(
     parts: list[names.Part],
-    read: Callable[..., np.ndarray],
+    fill: Callable[[str, slice, np.ndarray], None],
     wanted: Tensor,
     needed: np.ndarray,
     readers: Executor,
@@ -172,10 +179,6 @@ def _assemble(
     """A weight in host memory, fused and cast. Rows that are not `needed` here are skipped."""
     memory = np.empty(wanted.nbytes + _ALIGNMENT, np.uint8)
     values = memory[-memory.ctypes.data % _ALIGNMENT :][: wanted.nbytes].view(wanted.dtype)
-
-    def fill(name: str, rows: slice, piece: np.ndarray) -> None:
-        piece[...] = read(name, rows)
-
     reads = [
         readers.submit(fill, part.name, rows, piece)
         for part in parts

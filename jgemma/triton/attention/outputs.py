@@ -11,6 +11,7 @@ from jgemma.triton.attention.tiles import (
     BODY,
     LOG2_E,
     TAIL,
+    WITH_TAIL,
     capped,
     constants,
     has_tail,
@@ -38,8 +39,7 @@ def forward(
     ring: int,
 ) -> tuple[Array, Array]:
     batch, queries, heads, size = q.shape
-    width = BODY if has_tail(size) else size
-    tile = tiling(width).forward
+    width, tile = (BODY, WITH_TAIL) if has_tail(size) else (size, tiling(size).forward)
     matrices = (q, tile.queries), (k, tile.keys), (v, tile.keys)
     return launch(
         attention_forward,

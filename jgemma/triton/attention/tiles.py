@@ -50,6 +50,7 @@ _SMALL = {
     256: Tiling(Tile(64, 32, 4, 2), Tile(64, 16, 4, 2), Tile(16, 64, 4, 2)),
     512: Tiling(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
 }
+WITH_TAIL = Tile(128, 64, 4, 3)
 
 
 def on_hopper() -> bool:
