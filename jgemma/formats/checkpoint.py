@@ -67,10 +67,13 @@ def some(names: Collection[str]) -> str:
     return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def chunks(shape: tuple[int, ...], values: int = _CHUNK_VALUES) -> Iterator[slice]:
-    """Runs of rows that cover a tensor, by default each small enough to stay in the CPU's cache."""
+def chunks(shape: tuple[int, ...], together: int = 1) -> Iterator[slice]:
+    """Runs of rows that cover a tensor, each small enough to stay in the CPU's cache.
+
+    With `together`, each run is that many times as long.
+    """
     rows = shape[0] if shape else 1
-    step = max(1, values // max(1, math.prod(shape[1:])))
+    step = max(1, together * _CHUNK_VALUES // max(1, math.prod(shape[1:])))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 

@@ -36,7 +36,7 @@ _TOWERS = (
     "vision_embedder.",
 )
 TOWER = "vision_tower."
-_PIECE_VALUES = 1 << 22  # With smaller pieces, the threads that read them wait for the GIL.
+_CHUNKS_IN_A_PIECE = 4  # With fewer, the threads that read them wait for the GIL.
 _IN_TOWER = re.compile(rf"(?:model\.)?{TOWER}(?:vision_model\.)?(.*?)(?:\.linear)?(\.weight)?")
 _BESIDE_DRAFTER = ("pre_projection.", "post_projection.", "masked_embedding.")
 _KEYS = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(?:proj|norm)\b")
@@ -68,7 +68,7 @@ class Part:
         """Runs of the tensor's rows, each with the view of `weight` that holds them."""
         for index, group in enumerate(self.grouped(weight)):
             start = index * len(group)
-            for rows in chunks(group.shape, _PIECE_VALUES):
+            for rows in chunks(group.shape, _CHUNKS_IN_A_PIECE):
                 yield slice(start + rows.start, start + rows.stop), group[rows]
 
 

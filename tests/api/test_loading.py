@@ -53,11 +53,11 @@ def test_reads_in_small_runs_and_compiles_nothing(folder, monkeypatch, caplog):
     whole = jgemma.load(folder, dtype="bfloat16")
     sizes, read = [], safetensors.Safetensors.read
 
-    def spy(*args):
-        sizes.append((values := read(*args)).size)
+    def spy(*args, **options):
+        sizes.append((values := read(*args, **options)).size)
         return values
 
-    monkeypatch.setattr(checkpoint, "_CHUNK_VALUES", 250)
+    monkeypatch.setattr(checkpoint, "_CHUNK_VALUES", 62)
     monkeypatch.setattr(safetensors.Safetensors, "read", spy)
     with jax.log_compiles():
         in_runs = jgemma.load(folder, dtype="bfloat16")

@@ -180,8 +180,8 @@ def test_a_host_reads_only_the_rows_of_its_own_devices(base, monkeypatch):
     mesh, read, sizes = sharding.make_mesh("fsdp=8"), safetensors.Safetensors.read, []
     every = jax.sharding.NamedSharding.devices_indices_map
 
-    def spy(self, name, rows=slice(None)):
-        values = read(self, name, rows)
+    def spy(self, name, rows=slice(None), into=None):
+        values = read(self, name, rows, into)
         sizes.append(len(values) * (name == folders.EMBEDDING))
         return values
 
@@ -190,7 +190,7 @@ def test_a_host_reads_only_the_rows_of_its_own_devices(base, monkeypatch):
 
     monkeypatch.setattr(jax.sharding.NamedSharding, "addressable_devices_indices_map", two)
     monkeypatch.setattr(streaming, "_send", lambda values, *_: values)
-    monkeypatch.setattr(checkpoint, "_CHUNK_VALUES", 480)
+    monkeypatch.setattr(checkpoint, "_CHUNK_VALUES", 120)
     monkeypatch.setattr(safetensors.Safetensors, "read", spy)
     jgemma.load(base, mesh=mesh)
     assert sum(sizes) == 400 / 4 + 3  # The fingerprint reads three.
