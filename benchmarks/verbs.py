@@ -81,10 +81,11 @@ def in_python(model, verb, argument, options, scratch):
 
 
 def time_verb(model, command, call, scratch):
-    options = {"env": with_empty_caches(scratch), "check": True, "capture_output": True}
+    options = {"env": with_empty_caches(scratch), "text": True, "capture_output": True}
 
     def run(*arguments):
-        return subprocess.run(list(map(str, arguments)), **options).stdout
+        result = subprocess.run(list(map(str, arguments)), **options)
+        return sys.exit(result.stderr) if result.returncode else result.stdout
 
     times = [seconds(lambda: run(*JGEMMA, *command), scratch) for _ in ("cold", "warm")]
     if call:
