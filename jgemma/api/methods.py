@@ -56,21 +56,26 @@ def _supervised(
     return _from_examples(decoder, next_token_loss, examples, settings, examiner, finish)
 
 
+def _reference(model: Model, decoder: Decoder, settings: Settings) -> Decoder:
+    """The model as the run starts, less any new adapters that would only add zeros."""
+    return decoder if settings.full or settings.init in ("loftq", "pissa") else model.decoder
+
+
 def _preferences(
     model: Model, decoder: Decoder, data: Data, settings: Settings, date: datetime.date
 ) -> Course:
-    """The reference is the decoder as it starts: the same base, and any adapters that it has."""
+    reference = _reference(model, decoder, settings)
     limit = length_limit(settings.max_length, model.config.context_length)
     examples = tasks.pairs(data, tokenizer_of(model), limit, date, hosts.crew())
     say(str(examples.summary))
     options: dict[str, Any] = {"beta": settings.beta or 0.1, "kind": settings.dpo_loss}
     examiner = functools.partial(
-        evaluation.of_pairs, model, reference=decoder, max_length=limit, **options
+        evaluation.of_pairs, model, reference=reference, max_length=limit, **options
     )
     loss = functools.partial(dpo.preference_loss, **options)
 
     def finish(batches: Any, spread: Any) -> Any:
-        return evaluation.with_reference(batches.map(spread), decoder)
+        return evaluation.with_reference(batches.map(spread), reference)
 
     return _from_examples(decoder, loss, examples, settings, examiner, finish)
 
@@ -127,7 +132,7 @@ def _rewarded(
         ]
         return pairs, grpo.rewards_of(settings.rewards or (), columns)
 
-    prompts = read(data)
+    prompts, reference = read(data), _reference(model, decoder, settings)
     count = settings.batch_size or _PROMPTS_IN_A_STEP
     steps = settings.steps or math.ceil(len(prompts) * (settings.epochs or 1) / count)
     longest = max(len(prompt.tokens) for prompt in prompts) + group * new
@@ -149,10 +154,10 @@ def _rewarded(
         ]
         advantages = grpo.advantages(rewards.reshape(count, group))
         made: Any = grpo.grouped([x.tokens for x in chosen], replies, advantages, schedule.length)
-        reference = evaluation.reference_scores(decoder, made) if settings.beta else 0 * made.values
+        before = evaluation.reference_scores(reference, made) if settings.beta else 0 * made.values
         length = np.mean([len(reply.tokens) for _, reply in pairs])
         logged = {"reward": rewards.mean(), "reward_std": rewards.std(), "reply_tokens": length}
-        return made._replace(values=np.stack([made.values, reference], -1)), jax.tree.map(
+        return made._replace(values=np.stack([made.values, before], -1)), jax.tree.map(
             float, logged
         )
 

@@ -32,6 +32,7 @@ def attend(
     v: Float[Array, "B S Hkv D"],
     spans: Spans,
     *,
+    prefix: Spans | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     ring: bool = False,
@@ -43,6 +44,8 @@ def attend(
     else runs in XLA.
 
     Args:
+        prefix: A second run of keys that each query sees, such as a shared prompt. It must not
+            overlap the first.
         scale: Multiplies `q . k`. The default is `D ** -0.5`.
         softcap: Bounds each score as `softcap * tanh(score / softcap)`.
         ring: Position `p` is in key slot `p % S`, and no span is longer than `S`. Forward only.
@@ -53,12 +56,14 @@ def attend(
         `[B, T, H, D]`, in the type of `q`. The output and the log-sum-exp carry the checkpoint name
         "attention": a `jax.checkpoint` policy that saves it never runs the forward pass twice.
     """
-    _check(q, k, v, spans)
+    runs = [Spans(*x) for x in (spans, prefix) if x is not None]
+    for run in runs:
+        _check(q, k, v, run)
     for name, value in (("scale", scale), ("softcap", softcap)):
         if value is not None and not 0 < value < float("inf"):
             raise JGemmaError(f"{name} must be a positive number or None; got {value}.")
     options = _Options(float(scale or q.shape[-1] ** -0.5), softcap and float(softcap), ring)
-    out, lse = _attend(options, q, k, v, Spans(*spans))
+    out, lse = _attend(options, q, k, v, runs)
     return (out, lse.swapaxes(1, 2)) if return_lse else out
 
 
@@ -82,19 +87,28 @@ def _check(q: Array, k: Array, v: Array, spans: Spans) -> None:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, q: Array, k: Array, v: Array, spans: Spans) -> tuple[Array, Array]:
-    return _on_kernel(_forward, options, q, k, v, spans)
+def _attend(options: _Options, q: Array, k: Array, v: Array, runs: list[Spans]) -> Any:
+    return functools.reduce(_joined, [_on_kernel(_forward, options, q, k, v, x) for x in runs])
+
+
+def _joined(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+    (out, lse), (other_out, other_lse) = first, second
+    share = jax.nn.sigmoid(lse - other_lse).swapaxes(1, 2)[..., None]
+    return (share * out + (1 - share) * other_out).astype(out.dtype), jnp.logaddexp(lse, other_lse)
 
 
 def _attend_fwd(options: _Options, *inputs: Any) -> tuple[Any, Any]:
     if options.ring:
         raise JGemmaError("attend has no gradient with ring=True; train on keys in their order.")
-    outputs = tuple(checkpoint_name(x, "attention") for x in _on_kernel(_forward, options, *inputs))
+    outputs = tuple(checkpoint_name(x, "attention") for x in _attend.fun(options, *inputs))
     return outputs, (*inputs, *outputs)
 
 
 def _attend_bwd(options: _Options, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
-    return *_on_kernel(_backward, options, *residuals, *cotangents), None
+    """Given the joined outputs, each run yields its part of one softmax's gradients."""
+    q, k, v, runs, *outputs = residuals
+    parts = [_on_kernel(_backward, options, q, k, v, x, *outputs, *cotangents) for x in runs]
+    return *(functools.reduce(jnp.add, each) for each in zip(*parts, strict=True)), None
 
 
 _attend.defvjp(_attend_fwd, _attend_bwd)

@@ -1,9 +1,7 @@
 """The attention layer."""
 
-import functools
 from typing import Any, NamedTuple, Protocol, Self
 
-import jax
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -49,18 +47,7 @@ class Lent(NamedTuple):
         lent = (
             self if k is None else Lent(sharding.all_tokens(k), sharding.all_tokens(v), self.prefix)
         )
-        over: Any = functools.partial(attend, q, lent.keys, lent.values, **options)
-        if self.prefix is None:
-            return over(spans), lent
-        (own, own_sum), (before, before_sum) = (
-            over(x, return_lse=True) for x in (spans, self.prefix)
-        )
-        return _mixed(own, before, jax.nn.sigmoid(own_sum - before_sum)[..., None]), lent
-
-
-@jax.checkpoint
-def _mixed(first: Array, second: Array, share: Array) -> Array:
-    return (share * first + (1 - share) * second).astype(first.dtype)
+        return attend(q, lent.keys, lent.values, spans, prefix=self.prefix, **options), lent
 
 
 class Attention(nnx.Module):

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgemma.attention import Spans, attend
+from jgemma.attention import Spans, attend, segment_spans
+from jgemma.attention.spans import prefix_spans
 
 
-def dense(q, k, v, spans, *, scale=None, softcap=None):
+def dense(q, k, v, spans, *, prefix=None, scale=None, softcap=None):
     """The output and the log-sum-exp, from the whole score matrix."""
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
@@ -18,7 +19,10 @@ def dense(q, k, v, spans, *, scale=None, softcap=None):
     if softcap:
         scores = softcap * jnp.tanh(scores / softcap)
     key = jnp.arange(k.shape[1])
-    seen = ((spans.start[..., None] <= key) & (key < spans.end[..., None]))[:, :, None]
+    runs = [
+        (x.start[..., None] <= key) & (key < x.end[..., None]) for x in (spans, prefix or spans)
+    ]
+    seen = (runs[0] | runs[1])[:, :, None]
     scores = jnp.where(seen, scores, -1e30)
     out = jnp.einsum("bths,bshd->bthd", jax.nn.softmax(scores) * seen, v, precision="highest")
     return out, jax.nn.logsumexp(scores, axis=-1)
@@ -77,6 +81,16 @@ def assert_matches_dense(q, k, v, spans, tolerance, **options):
     actual["lse"], expected["lse"] = actual["lse"][~empty], expected["lse"][~empty]
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
     assert all(error < tolerance for error in errors.values()), errors
+
+
+def assert_prefix_matches_dense(size, dtype, tolerance, **options):
+    """A prompt with its reply, two more replies that go on from the prompt, and padding."""
+    runs = [(0, 150), (60, 140), (60, 100), (0, 30)]
+    positions = np.concatenate([np.arange(*x) for x in runs])[None]
+    segments = np.repeat([1, 2, 3, 0], [b - a for a, b in runs])[None]
+    spans, prefix = segment_spans(segments, window=110), prefix_spans(positions, segments, 110)
+    arrays = inputs(1, 300, 300, 2, 1, size, dtype, spread=3)
+    assert_matches_dense(*arrays, spans, tolerance, prefix=prefix, **options)
 
 
 def assert_ring_matches_dense(q, k, v, spans, capacity, tolerance, **options):

@@ -11,6 +11,7 @@ from jgemma.attention import Spans, attend, causal_spans, segment_spans, xla
 from jgemma.errors import JGemmaError
 from tests.attention.reference import (
     assert_matches_dense,
+    assert_prefix_matches_dense,
     assert_ring_matches_dense,
     inputs,
     packed,
@@ -95,6 +96,10 @@ def test_the_log_sum_exp_joins_two_runs_of_keys():
 
     for actual, expected in zip(with_gradient(joined), with_gradient(whole), strict=True):
         assert relative_error(actual, expected) < 1e-5
+
+
+def test_a_prefix_is_part_of_the_same_softmax():
+    assert_prefix_matches_dense(8, jnp.float32, 1e-5, softcap=5)
 
 
 def test_saving_the_named_residuals_skips_the_second_forward_pass():

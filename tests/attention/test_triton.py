@@ -11,6 +11,7 @@ from jgemma import backend
 from jgemma.attention import Spans, attend, causal_spans, segment_spans
 from tests.attention.reference import (
     assert_matches_dense,
+    assert_prefix_matches_dense,
     assert_ring_matches_dense,
     dense,
     inputs,
@@ -96,6 +97,9 @@ class TestOnAGpu:
     def test_a_ring(self):
         check_ring(256)
 
+    def test_a_prefix(self):
+        assert_prefix_matches_dense(256, jnp.bfloat16, TOLERANCE, softcap=50)
+
     def test_offsets_past_32_bits(self):
         """The last rows of a 4.4 GB array of queries equal those rows alone."""
         length, heads, tail = 132_096, 64, 256
@@ -135,6 +139,10 @@ class TestInTheInterpreter:
 
     def test_a_ring(self):
         check_ring(64)
+
+    @pytest.mark.parametrize("size", [64, 256, 512])
+    def test_a_prefix(self, size):
+        assert_prefix_matches_dense(size, jnp.bfloat16, TOLERANCE, softcap=50)
 
     def test_the_tiles_of_other_cards(self, pretend_card):  # noqa: F811
         pretend_card(89)

@@ -17,6 +17,7 @@ from jgemma.decode.inputs import chunk_of, cursors_of
 from jgemma.pallas import tiles
 from jgemma.train import make_step, next_token_loss
 from tests import tiny
+from tests.attention.reference import assert_prefix_matches_dense
 from tests.ops import cases
 
 
@@ -54,6 +55,13 @@ def test_outputs_and_gradients(queries, keys, size, window, softcap, interpreted
 
     for ours, theirs in zip(results(attention), results(core.xla.ON_CPU), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=1e-5)
+
+
+def test_a_prefix(interpreted, monkeypatch):
+    from jgemma.pallas import attention
+
+    monkeypatch.setattr(core, "_on_kernel", lambda run, *inputs: run(attention, *inputs))
+    assert_prefix_matches_dense(64, jnp.float32, 1e-5, softcap=5)
 
 
 def test_decoding_several_tokens_across_the_end_of_a_ring(interpreted):
