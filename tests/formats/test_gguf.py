@@ -229,3 +229,10 @@ def test_perplexity_of_a_text_file_is_llama_cpps(gemma3, small_file, tmp_path):
     theirs = float((result.stdout + result.stderr).partition("PPL = ")[2].split()[0])
     ours = jgemma.evaluate(gemma3, tmp_path / "text.txt", max_length=64, windows=3)
     assert (ours["perplexity"], ours["tokens"]) == (pytest.approx(theirs, rel=5e-3), 3 * 31)
+
+
+def test_an_infinite_float16_weight_is_refused(tmp_path):
+    folder, name = write_tokenizer(folders.save(tmp_path / "base", "llama")), folders.EMBEDDING
+    folders.rewrite(folder, lambda t: t | {name: (t[name] * 1e9).half()})
+    with pytest.raises(JGemmaError, match="overflows float16"):
+        jgemma.export(jgemma.load(folder), tmp_path / "out", format="gguf")

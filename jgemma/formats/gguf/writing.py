@@ -169,7 +169,7 @@ def _write(
 
     def encoded(name: str, piece: Callable[[], np.ndarray]) -> np.ndarray:
         values, kind = piece(), entries[name].kind
-        if _FLOATS.get(values.dtype.name) == kind:
+        if kind == Kind.BF16 and values.dtype.name == "bfloat16":
             return bits(np.ascontiguousarray(values))
         values = values.astype(np.float32, copy=False)
         if kind == Kind.F16 and np.abs(values).max() > np.finfo(np.float16).max:
