@@ -50,11 +50,14 @@ def compiled(build: Callable[..., Any], recipe: tuple[Any, ...], *inputs: Any) -
 
 def call(build: Callable[..., Any], recipe: tuple[Any, ...], *inputs: Any) -> Any:
     """`build(*recipe)(*inputs)`, compiled once for each kind of input."""
-    leaves, structure = jax.tree.flatten(inputs)
-    kinds = ((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves)
-    if not (held := _held(build, recipe, structure, *kinds)):
+    if not (held := _held(build, recipe, signature(*jax.tree.flatten(inputs)))):
         held.append(compiled(build, recipe, *inputs))
     return held[0](*inputs)
+
+
+def signature(leaves: list[Any], structure: Any) -> Hashable:
+    """Inputs with one signature can run the same compiled program."""
+    return structure, *((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves)
 
 
 @functools.lru_cache(maxsize=256)

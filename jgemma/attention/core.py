@@ -56,18 +56,17 @@ def attend(
         `[B, T, H, D]`, in the type of `q`. The output and the log-sum-exp carry the checkpoint name
         "attention": a `jax.checkpoint` policy that saves it never runs the forward pass twice.
     """
-    runs = [Spans(*x) for x in (spans, prefix) if x is not None]
-    for run in runs:
-        _check(q, k, v, run)
+    runs = {"spans": spans} | ({} if prefix is None else {"prefix": prefix})
+    _check(q, k, v, runs)
     for name, value in (("scale", scale), ("softcap", softcap)):
         if value is not None and not 0 < value < float("inf"):
             raise JGemmaError(f"{name} must be a positive number or None; got {value}.")
     options = _Options(float(scale or q.shape[-1] ** -0.5), softcap and float(softcap), ring)
-    out, lse = _attend(options, q, k, v, runs)
+    out, lse = _attend(options, q, k, v, [Spans(*x) for x in runs.values()])
     return (out, lse.swapaxes(1, 2)) if return_lse else out
 
 
-def _check(q: Array, k: Array, v: Array, spans: Spans) -> None:
+def _check(q: Array, k: Array, v: Array, runs: dict[str, Spans]) -> None:
     shapes = f"got q {q.shape}, k {k.shape} and v {v.shape}"
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
         raise JGemmaError(f"attend takes q [B, T, H, D], and k and v [B, S, Hkv, D]; {shapes}.")
@@ -79,15 +78,14 @@ def _check(q: Array, k: Array, v: Array, spans: Spans) -> None:
         raise JGemmaError(
             f"q, k and v must have one floating-point type; got {q.dtype}, {k.dtype} and {v.dtype}."
         )
-    for name, x in zip(Spans._fields, spans, strict=True):
-        if x.shape != q.shape[:2] or not jnp.issubdtype(x.dtype, jnp.integer):
-            raise JGemmaError(
-                f"spans.{name} must be integers of shape {q.shape[:2]}; got {x.dtype} {x.shape}."
-            )
+    for name, run in runs.items():
+        for end, x in zip(Spans._fields, run, strict=True):
+            if x.shape != q.shape[:2] or not jnp.issubdtype(x.dtype, jnp.integer):
+                got = f"got {x.dtype} {x.shape}"
+                raise JGemmaError(f"{name}.{end} must be integers of shape {q.shape[:2]}; {got}.")
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, q: Array, k: Array, v: Array, runs: list[Spans]) -> Any:
+def _outputs(options: _Options, q: Array, k: Array, v: Array, runs: list[Spans]) -> Any:
     return functools.reduce(_joined, [_on_kernel(_forward, options, q, k, v, x) for x in runs])
 
 
@@ -100,7 +98,7 @@ def _joined(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Ar
 def _attend_fwd(options: _Options, *inputs: Any) -> tuple[Any, Any]:
     if options.ring:
         raise JGemmaError("attend has no gradient with ring=True; train on keys in their order.")
-    outputs = tuple(checkpoint_name(x, "attention") for x in _attend.fun(options, *inputs))
+    outputs = tuple(checkpoint_name(x, "attention") for x in _outputs(options, *inputs))
     return outputs, (*inputs, *outputs)
 
 
@@ -111,6 +109,7 @@ def _attend_bwd(options: _Options, residuals: Any, cotangents: Any) -> tuple[Any
     return *(functools.reduce(jnp.add, each) for each in zip(*parts, strict=True)), None
 
 
+_attend = jax.custom_vjp(_outputs, nondiff_argnums=(0,))
 _attend.defvjp(_attend_fwd, _attend_bwd)
 
 

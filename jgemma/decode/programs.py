@@ -46,8 +46,8 @@ class Programs:
 
     def __init__(self, models: steps.Models, slots: int, length: int):
         self._weights, self._structure = jax.tree.flatten(models)
-        kinds = tuple((jax.typeof(x), getattr(x, "sharding", None)) for x in self._weights)
-        self._programs = _shared(self._structure, kinds, slots, length)
+        signature = program_cache.signature(self._weights, self._structure)
+        self._programs = _shared(signature, slots, length)
         self._length, self._announced = length, False
 
     def __call__(self, step: Callable[..., Any], *args: Any) -> Any:

@@ -36,7 +36,7 @@ _TOWERS = (
     "vision_embedder.",
 )
 TOWER = "vision_tower."
-_CHUNKS_IN_A_PIECE = 4  # With fewer, the threads that read them wait for the GIL.
+_CHUNKS_IN_A_PIECE = 4  # Each piece is one task for a reading thread.
 _IN_TOWER = re.compile(rf"(?:model\.)?{TOWER}(?:vision_model\.)?(.*?)(?:\.linear)?(\.weight)?")
 _BESIDE_DRAFTER = ("pre_projection.", "post_projection.", "masked_embedding.")
 _KEYS = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(?:proj|norm)\b")

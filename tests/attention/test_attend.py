@@ -143,6 +143,7 @@ Q, K, SPANS = (
         ({"k": K.astype(np.float16)}, "float16"),
         ({"spans": Spans(SPANS.start, SPANS.end[0])}, "spans.end"),
         ({"spans": Spans(SPANS.start / 2, SPANS.end)}, "spans.start"),
+        ({"prefix": Spans(SPANS.start, SPANS.end[0])}, "prefix.end"),
         ({"softcap": 0}, "softcap"),
         ({"scale": -1}, "scale"),
     ],
