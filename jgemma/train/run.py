@@ -41,7 +41,8 @@ class Run:
         self._log, self._remote = history, buckets.is_remote(folder)
         self._board: Any = None
         self._saver = saver
-        self._saving: Future[Any] = saver.submit(_orbax)  # Imported while the step compiles.
+        self._saving: Future[None] = Future()
+        self._saving.set_result(None)
 
     @property
     def losses(self) -> list[float]:
@@ -251,6 +252,7 @@ def _as_os_error() -> Iterator[None]:
 
 
 def _orbax() -> Any:
+    """Never import it in the background: grain, as it loads, swaps `__import__` in every thread."""
     from orbax.checkpoint import v1
 
     # It logs a failed write with a traceback, as well as raising the error that is reported.

@@ -3,6 +3,7 @@ import datetime
 import json
 import shutil
 import signal
+import threading
 import types
 
 import filelock
@@ -50,6 +51,20 @@ def test_the_run_folder_loads_and_keeps_the_last_checkpoints(finished):
     assert logged(out, "step") == [(step,) for step in range(1, 16)]
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["12", "15"]
     assert (out / "loss.svg").read_text().startswith("<svg")
+
+
+def test_a_run_starts_no_thread_before_its_data_is_packed(model, tmp_path, monkeypatch):
+    """Packing imports grain, which swaps `__import__` and would break another thread's imports."""
+    before, seen = set(threading.enumerate()), []
+
+    def pack(*args, **options):
+        seen.append(set(threading.enumerate()) - before)
+        raise JGemmaError("Far enough.")
+
+    monkeypatch.setattr(data, "pack", pack)
+    with pytest.raises(JGemmaError, match="Far enough"):
+        jgemma.finetune(model, ROWS, out=tmp_path, **SETTINGS)
+    assert seen == [set()]
 
 
 def test_a_run_stopped_at_step_7_ends_as_an_unbroken_one(model, finished, tmp_path, monkeypatch):
