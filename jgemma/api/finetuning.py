@@ -80,21 +80,25 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
             own = chosen.metrics(now) if chosen.metrics else {}
             return examiner(now.decoder) | {name: float(value) for name, value in own.items()}
 
+        def restore(step: int | None) -> None:
+            if step:
+                tuner.trainable, tuner.state = run.restore(step, tuner.trainable, tuner.state)
+
         manifest = _manifest(model, chosen, course, date, tuner)
         run.check_continues(manifest)
-        if run.last_step:
-            tuner.trainable, tuner.state = run.restore(run.last_step, tuner.trainable, tuner.state)
         if run.last_step >= course.schedule.steps or run.out_of_patience:
             say(f"The run in {folder} is finished. More steps, epochs or patience would extend it.")
+            restore(run.last_step)
         else:
             with contextlib.closing(tuner):
                 _compile(tuner, course, run.last_step)
+                restore(run.last_step)  # Any sooner, and JAX's cache would not know the step.
                 run.begin(manifest)
                 _keep_adapter_files(model, folder)
                 train(tuner, course, run, chosen, examiner and examine)
         if run.best_step:
             say(f"Step {run.best_step} was the best.")
-            tuner.trainable, tuner.state = run.restore(run.best_step, tuner.trainable, tuner.state)
+            restore(run.best_step)
     return tuned()
 
 

@@ -72,6 +72,7 @@ def test_ten_kills_leave_the_weights_of_an_unbroken_run(command, tmp_path):
     assert command(broken).wait() == 0
     assert logged(broken, "step", "loss") == logged(whole, "step", "loss")
     folders.assert_same_weights(jgemma.load(broken), jgemma.load(whole))
+    assert len(list(tmp_path.rglob("jit_step-*-cache"))) == 1, "Going on compiled the step again."
 
 
 def test_a_write_that_fails_stops_the_run_with_its_last_checkpoint_whole(command, tmp_path):
