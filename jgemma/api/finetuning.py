@@ -88,7 +88,8 @@ def finetune(model: Model, data: Data, *, out: str | os.PathLike[str], **setting
         run.check_continues(manifest)
         if run.last_step >= course.schedule.steps or run.out_of_patience:
             say(f"The run in {folder} is finished. More steps, epochs or patience would extend it.")
-            restore(run.last_step)
+            if not run.best_step:
+                restore(run.last_step)
         else:
             with contextlib.closing(tuner):
                 _compile(tuner, course, run.last_step)
