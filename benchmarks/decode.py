@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks import contest
-from benchmarks.trainers import transformers_model, unsloth_base
+from benchmarks.trainers import transformers_model, unsloth_base, without_cudnn_attention
 from benchmarks.workload import checkpoint, config_json
 
 
@@ -161,6 +161,7 @@ class Unsloth(_Torch):
         from unsloth import FastLanguageModel
 
         FastLanguageModel.for_inference(model)
+        without_cudnn_attention()
         self._begin(work, model)
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import contest
-from benchmarks.trainers import TARGETS, unsloth_model
+from benchmarks.trainers import TARGETS, unsloth_model, without_cudnn_attention
 from benchmarks.workload import checkpoint, config_json
 
 ROWS, SAMPLES, PROMPT, SIDE = 8, 8, 128, 512
@@ -77,7 +77,7 @@ class Jgemma:
             work,
             jgemma.load(checkpoint(work.model, work.tokenizer), dtype=work.dtype),
         )
-        self.seconds(1)
+        self.seconds(work.steps)
 
     def seconds(self, steps):
         import jgemma
@@ -87,7 +87,7 @@ class Jgemma:
         if work.method == "grpo":
             settings |= {"rewards": reward, "samples": SAMPLES, "max_new_tokens": work.new}
         else:
-            settings |= {"packing": False, "max_length": SIDE}
+            settings |= {"packing": False, "max_length": ROWS * SIDE}  # A step may be one row.
         with tempfile.TemporaryDirectory() as out:
             note = {"callbacks": lambda metrics: seconds.append(metrics["seconds"])}
             jgemma.finetune(self.model, work.rows(), out=out, steps=steps, **note, **settings)
@@ -112,6 +112,8 @@ class Trl:
     def __init__(self, work, **options):
         self.work, self.options = work, options
         self.model, self.tokenizer = self.load(checkpoint(work.model, work.tokenizer))
+        if work.method == "grpo":
+            without_cudnn_attention()
         with few_layers(self.model) if work.method == "dpo" else contextlib.nullcontext():
             self.seconds(1)
 

@@ -140,6 +140,13 @@ class _Torch:
         return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else None
 
 
+def without_cudnn_attention():
+    """cuDNN builds a plan for each new length, which in generation is each token."""
+    import torch
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def unsloth_base(folder, length, **options):
     os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
     if "gemma-2" in str(folder):

@@ -120,7 +120,7 @@ def _compile(tuner: Tuner, course: Course, done: int) -> None:
         say(f"Going on from step {done}.")
     say(f"Compiling for {Model(course.decoder).kernels}.")
     start = time.perf_counter()
-    fitted = tuner.fit(course.schedule.batch_size, course.schedule.length, course.like)
+    fitted = tuner.fit(len(course.like.tokens), course.schedule.length, course.like)
     say(f"{fitted} Compiled in {time.perf_counter() - start:.0f} s.")
 
 

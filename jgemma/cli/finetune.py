@@ -34,9 +34,11 @@ def command(
     qat: Annotated[str | None, Option(help="Train for int8, int4 or fp8 weights.")] = None,
     epochs: Annotated[float | None, Option(help="Passes over the data. Default 1.")] = None,
     steps: Annotated[int | None, Option(help="Updates, in place of --epochs.")] = None,
-    batch_size: Annotated[int | None, Option(help="Rows, once packed, in an update.")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="Packed rows in an update; without packing, examples.")
+    ] = None,
     max_length: options.RowLength = None,
-    packing: Annotated[bool, Option(help="Fill each row with several examples.")] = True,
+    packing: Annotated[bool, Option(help="Fill each step with as many examples as fit.")] = True,
     learning_rate: Annotated[float | None, Option(help="Default 2e-4; 2e-5 if --full.")] = None,
     warmup: Annotated[float | None, Option(help="Steps, or a share. Default 0.05.")] = None,
     weight_decay: Annotated[float | None, Option(help="Default 0.")] = None,

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 def pack(
-    examples: Examples, *, length: int, packing: bool = True, epochs: int = 1, seed: int | None = 0
+    examples: Examples, *, length: int, epochs: int = 1, seed: int | None = 0
 ) -> "grain.MapDataset[Batch]":
     """Rows for `epochs` epochs, shuffled unless `seed` is None.
 
@@ -41,7 +41,23 @@ def pack(
         raise JGemmaError(f"An example of {examples.longest} tokens cannot fit a row of {length}.")
     if epochs < 1:
         raise JGemmaError(f"epochs must be at least 1, not {epochs}.")
-    return grain.MapDataset.source(_Rows(examples, length, packing, epochs, seed))
+    return grain.MapDataset.source(_Rows(examples, length, epochs, seed))
+
+
+def drawn(examples: Examples, count: int, seed: int) -> np.ndarray:
+    """The indices of `count` examples, from as many shuffled epochs as that takes."""
+    epochs = np.tile(np.arange(len(examples)), (-(-count // len(examples)), 1))
+    return np.random.default_rng(seed % 2**64).permuted(epochs, axis=1).ravel()[:count]
+
+
+def in_order(
+    examples: Examples, order: np.ndarray, *, together: int, length: int
+) -> "grain.MapDataset[Batch]":
+    """Rows that each hold the next `together` examples of `order`."""
+    import grain
+
+    starts = grain.MapDataset.range(0, len(order), together)
+    return starts.map(lambda at: _row(examples, order[at : at + together], length))
 
 
 def batches(
@@ -79,15 +95,9 @@ class _Rows:
     grain's own packers only iterate, and give each epoch another number of rows.
     """
 
-    def __init__(
-        self, examples: Examples, length: int, packing: bool, epochs: int, seed: int | None
-    ):
+    def __init__(self, examples: Examples, length: int, epochs: int, seed: int | None):
         self._examples, self._length, self._epochs, self._seed = examples, length, epochs, seed
-        longest_first = np.argsort(-examples.lengths, kind="stable")
-        if packing:
-            row_of_slot = _best_fit(examples.lengths[longest_first].tolist(), length)
-        else:
-            row_of_slot = longest_first
+        row_of_slot = _best_fit(np.sort(examples.lengths)[::-1].tolist(), length)
         self._slots = np.argsort(row_of_slot, kind="stable")
         self._starts = np.concatenate([[0], np.cumsum(np.bincount(row_of_slot))])
         self._rows = len(self._starts) - 1
@@ -112,30 +122,34 @@ class _Rows:
         epoch, index = divmod(index, self._rows)
         order, members = self._plan(epoch)
         first, last = self._starts[order[index] : order[index] + 2]
-        values = self._examples.values
-        row, start = _empty(self._length, values), 0
-        documents = ((x, *y) for x in members[first:last] for y in self._documents(x))
-        for segment, (member, (tokens, scored), position) in enumerate(documents, 1):
-            end = start + len(tokens)
-            row.tokens[start:end] = tokens
-            row.positions[start:end] = np.arange(position, position + len(tokens))
-            row.segments[start:end] = segment
-            row.labels[start : end - 1] = np.where(scored[1:], tokens[1:], -1)
-            if values is not None:
-                row.values[start:end] = values[member]
-            start = end
-        return row
+        return _row(self._examples, members[first:last], self._length)
 
-    def _documents(self, member: int) -> list[tuple[Example, int]]:
-        """Each with its first position."""
-        whole, splits = self._examples[member], self._examples.splits
-        if splits is None:
-            return [(whole, 0)]
-        cut, shared = splits[member]
-        return [
-            (Example(*(x[:cut] for x in whole)), 0),
-            (Example(*(x[cut:] for x in whole)), shared),
-        ]
+
+def _row(examples: Examples, members: np.ndarray, length: int) -> Batch:
+    row, start = _empty(length, examples.values), 0
+    documents = ((x, *y) for x in members for y in _documents(examples, x))
+    for segment, (member, (tokens, scored), position) in enumerate(documents, 1):
+        end = start + len(tokens)
+        row.tokens[start:end] = tokens
+        row.positions[start:end] = np.arange(position, position + len(tokens))
+        row.segments[start:end] = segment
+        row.labels[start : end - 1] = np.where(scored[1:], tokens[1:], -1)
+        if examples.values is not None:
+            row.values[start:end] = examples.values[member]
+        start = end
+    return row
+
+
+def _documents(examples: Examples, member: int) -> list[tuple[Example, int]]:
+    """Each with its first position."""
+    whole = examples[member]
+    if examples.splits is None:
+        return [(whole, 0)]
+    cut, shared = examples.splits[member]
+    return [
+        (Example(*(x[:cut] for x in whole)), 0),
+        (Example(*(x[cut:] for x in whole)), shared),
+    ]
 
 
 def _best_fit(lengths: list[int], capacity: int) -> np.ndarray:

@@ -147,7 +147,12 @@ def _sweep(
         jnp.zeros_like(hidden) if slopes else None,
         None if cotangent is None else jnp.zeros(head.shape, jnp.float32),
     )
-    return jax.lax.fori_loop(0, (jnp.sum(labels >= 0) + chunk - 1) // chunk, visit, start)
+    turns = (jnp.sum(labels >= 0) + chunk - 1) // chunk
+    if slopes:
+        return jax.lax.fori_loop(0, turns, visit, start)
+    # A GPU's loop holds up the host. With the last turn outside, the next program is sent in time.
+    last = jnp.maximum(turns - 1, 0)
+    return visit(last, jax.lax.fori_loop(0, last, visit, start))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6))

@@ -4,7 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+
 from jgemma import data, sharding
+from jgemma.data import packing
 from jgemma.train.settings import Settings
 
 DEFAULT_BATCH_TOKENS = 8192
@@ -36,32 +39,50 @@ class Schedule:
         return self.peak_rate * min(rising, falling)
 
 
-def row_length(examples: data.Examples, limit: int, packing: bool = True) -> int:
+def row_length(examples: data.Examples, limit: int) -> int:
     """Rows that hold the longest example, in few enough sizes for the compile cache to hit."""
-    if not packing:  # Nothing else would fill the rest.
-        return min(examples.longest + -examples.longest % _ROW_MULTIPLE, limit)
     return min(max(1 << (examples.longest - 1).bit_length(), _SHORTEST_ROW), limit)
 
 
 def lay_out(examples: data.Examples, settings: Settings, mesh: Any = None) -> tuple[Schedule, Any]:
     """The schedule, and a grain data set with this host's rows of each step's batch."""
     limit, devices = examples.summary.max_length, sharding.ways(mesh, *sharding.ROWS)
-    fixed = settings.packing and settings.max_length
-    length = limit if fixed else row_length(examples, limit, settings.packing)
-
-    def rows(epochs: int) -> Any:
-        options: dict[str, Any] = {"packing": settings.packing, "seed": settings.seed}
-        return data.pack(examples, length=length, epochs=epochs, **options)
-
-    epoch_rows = len(rows(1))
-    batch_size = settings.batch_size or default_batch_size(length, epoch_rows, devices)
-    if settings.steps:
-        row_count = settings.steps * batch_size
+    if settings.packing:
+        length = limit if settings.max_length else row_length(examples, limit)
+        in_epoch = len(data.pack(examples, length=length))
     else:
-        row_count = math.ceil(epoch_rows * (settings.epochs or 1))
-    every = rows(math.ceil(row_count / epoch_rows))[:row_count]
-    batches = data.batches(every, batch_size, sharding.own_rows(batch_size, mesh))
+        length, in_epoch = _rounded(examples.longest, limit), len(examples)
+    batch_size = settings.batch_size or default_batch_size(length, in_epoch, devices)
+    if settings.steps:
+        count = settings.steps * batch_size
+    else:
+        count = math.ceil(in_epoch * (settings.epochs or 1))
+    if settings.packing:
+        together, epochs = 1, math.ceil(count / in_epoch)
+        every = data.pack(examples, length=length, epochs=epochs, seed=settings.seed)[:count]
+    else:
+        order = packing.drawn(examples, count, settings.seed)
+        together, length = _least_padding(examples.lengths[order], batch_size, devices, limit)
+        every = packing.in_order(examples, order, together=together, length=length)
+    rows = batch_size // together
+    batches = data.batches(every, rows, sharding.own_rows(rows, mesh))
     return Schedule.of(settings, batch_size, length, len(batches)), batches
+
+
+def _least_padding(
+    lengths: np.ndarray, batch_size: int, devices: int, limit: int
+) -> tuple[int, int]:
+    """How many of a step's examples lie end to end in each row, and the length of that row."""
+    choices = [1, *(n for n in range(2, batch_size + 1) if batch_size % (n * devices) == 0)]
+    longest = {
+        n: int(np.add.reduceat(lengths, np.arange(0, len(lengths), n)).max()) for n in choices
+    }
+    rows = {n: _rounded(tokens, limit) for n, tokens in longest.items() if tokens <= limit}
+    return min(rows.items(), key=lambda choice: choice[1] / choice[0])
+
+
+def _rounded(length: int, limit: int) -> int:
+    return min(length + -length % _ROW_MULTIPLE, limit)
 
 
 def default_batch_size(length: int, epoch_rows: float = math.inf, devices: int = 1) -> int:

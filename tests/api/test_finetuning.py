@@ -14,6 +14,7 @@ import torch
 
 import jgemma
 from jgemma import JGemmaError, data
+from jgemma.formats.run import read_manifest
 from jgemma.train import Recompute, planner
 from jgemma.train.tuner import Tuner
 from tests.formats import folders
@@ -45,6 +46,17 @@ def test_the_loss_falls_and_the_given_model_is_left_alone(model, finished):
     folders.assert_same_weights(model, jgemma.load(model.source.folder, dtype="float32"))
 
 
+def test_examples_that_lie_end_to_end_train_as_those_in_rows_of_their_own(
+    model, finished, tmp_path
+):
+    longest = data.prepare(ROWS, model.tokenizer, max_length=128).longest
+    jgemma.finetune(model, ROWS, out=tmp_path, max_length=longest, **SETTINGS)
+    lengths = [read_manifest(out)["schedule"]["length"] for out in (tmp_path, finished[1])]
+    assert lengths[0] == longest < lengths[1]
+    names = "loss", "grad_norm", "tokens"
+    np.testing.assert_allclose(logged(tmp_path, *names), logged(finished[1], *names), rtol=1e-4)
+
+
 def test_the_run_folder_loads_and_keeps_the_last_checkpoints(finished):
     tuned, out = finished
     folders.assert_same_weights(tuned, jgemma.load(out, dtype="float32"))
@@ -63,7 +75,7 @@ def test_a_run_starts_no_thread_before_its_data_is_packed(model, tmp_path, monke
 
     monkeypatch.setattr(data, "pack", pack)
     with pytest.raises(JGemmaError, match="Far enough"):
-        jgemma.finetune(model, ROWS, out=tmp_path, **SETTINGS)
+        jgemma.finetune(model, ROWS, out=tmp_path)
     assert seen == [set()]
 
 

@@ -27,11 +27,11 @@ def test_labels_stay_inside_documents_and_keep_a_real_token_equal_to_padding():
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.integers(2, 16), min_size=1, max_size=30), st.booleans())
-def test_each_epoch_holds_each_example_once(lengths, packing):
+@given(st.lists(st.integers(2, 16), min_size=1, max_size=30))
+def test_each_epoch_holds_each_example_once(lengths):
     examples = examples_of(lengths)
-    count = len(pack(examples, length=16, packing=packing))
-    rows = pack(examples, length=16, packing=packing, epochs=2)
+    count = len(pack(examples, length=16))
+    rows = pack(examples, length=16, epochs=2)
     assert len(rows) == 2 * count
     for epoch in (range(count), range(count, 2 * count)):
         real = np.concatenate([rows[i].tokens[rows[i].segments > 0] for i in epoch])
@@ -45,11 +45,6 @@ def test_order_depends_on_the_seed_and_not_on_later_epochs():
     assert short[: len(short) // 2] != short[len(short) // 2 :]
     assert as_lists(pack(examples, length=8, epochs=2, seed=1)) != short
     assert as_lists(pack(examples, length=8, epochs=3)[17:]) == long[17:]
-
-
-def test_no_seed_and_no_packing_keep_the_order():
-    rows = pack(examples_of([3, 5, 2, 5]), length=8, packing=False, seed=None)
-    assert [row.tokens[0] for row in rows] == [0, 1, 2, 3]
 
 
 def test_packing_is_tight():
