@@ -197,7 +197,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, LookupError) as error:
+        cause = error.__cause__ or error  # Orbax blames its handlers for any read that fails.
         raise JGemmaError(
-            f"{path} is incomplete or damaged ({str(error)[:200]}). Copy it again, or remove the "
+            f"{path} is incomplete or damaged ({str(cause)[:200]}). Copy it again, or remove the "
             "newest checkpoint to use the one before."
         ) from error
