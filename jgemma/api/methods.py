@@ -16,7 +16,7 @@ from jgemma.api.examples import examples_for, tokenizer_of, with_images
 from jgemma.api.generation import generate
 from jgemma.api.model import Model
 from jgemma.console import say
-from jgemma.data import Batch, Data, Examples, length_limit, tasks
+from jgemma.data import Batch, Data, Examples, length_limit, packing, tasks
 from jgemma.errors import JGemmaError
 from jgemma.modules import Decoder
 from jgemma.train import classify, dpo, grpo
@@ -138,14 +138,10 @@ def _rewarded(
     longest = max(len(prompt.tokens) for prompt in prompts) + group * new
     schedule = Schedule.of(settings, count, longest + -longest % 128, steps)
     shape = schedule.batch_size, schedule.length
-
-    @functools.lru_cache(maxsize=2)
-    def order(epoch: int) -> np.ndarray:
-        return np.random.default_rng([settings.seed, epoch]).permutation(len(prompts))
+    order = packing.drawn(len(prompts), steps * count, settings.seed).reshape(steps, count)
 
     def batch(step: int, now: Callable[[], Decoder]) -> tuple[Batch, dict[str, float]]:
-        places = (divmod(at, len(prompts)) for at in range((step - 1) * count, step * count))
-        chosen = [prompts[order(epoch)[index]] for epoch, index in places]
+        chosen = [prompts[index] for index in order[step - 1]]
         # The whole distribution, since that is the one whose gradient is taken.
         whole = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
         pairs, rewards = roll_out(now(), chosen, n=group, seed=settings.seed << 32 | step, **whole)

@@ -44,10 +44,10 @@ def pack(
     return grain.MapDataset.source(_Rows(examples, length, epochs, seed))
 
 
-def drawn(examples: Examples, count: int, seed: int) -> np.ndarray:
-    """The indices of `count` examples, from as many shuffled epochs as that takes."""
-    epochs = np.tile(np.arange(len(examples)), (-(-count // len(examples)), 1))
-    return np.random.default_rng(seed % 2**64).permuted(epochs, axis=1).ravel()[:count]
+def drawn(size: int, count: int, seed: int) -> np.ndarray:
+    """`count` indices below `size`, from as many shuffled epochs as that takes."""
+    epochs = (np.random.default_rng([seed, epoch]) for epoch in range(-(-count // size)))
+    return np.concatenate([random.permutation(size) for random in epochs])[:count]
 
 
 def in_order(

@@ -61,7 +61,7 @@ def lay_out(examples: data.Examples, settings: Settings, mesh: Any = None) -> tu
         together, epochs = 1, math.ceil(count / in_epoch)
         every = data.pack(examples, length=length, epochs=epochs, seed=settings.seed)[:count]
     else:
-        order = packing.drawn(examples, count, settings.seed)
+        order = packing.drawn(len(examples), count, settings.seed)
         together, length = _least_padding(examples.lengths[order], batch_size, devices, limit)
         every = packing.in_order(examples, order, together=together, length=length)
     rows = batch_size // together
