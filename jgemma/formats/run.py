@@ -197,7 +197,9 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, LookupError) as error:
-        cause = error.__cause__ or error  # Orbax blames its handlers for any read that fails.
+        cause: BaseException = error
+        while cause.__cause__:  # Orbax wraps a read that fails in errors that do not say why.
+            cause = cause.__cause__
         raise JGemmaError(
             f"{path} is incomplete or damaged ({str(cause)[:200]}). Copy it again, or remove the "
             "newest checkpoint to use the one before."

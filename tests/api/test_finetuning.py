@@ -65,12 +65,15 @@ def test_the_run_folder_loads_and_keeps_the_last_checkpoints(finished):
     assert (out / "loss.svg").read_text().startswith("<svg")
 
 
-def test_a_checkpoint_that_was_cut_short_is_named_with_the_cause(finished, tmp_path):
+def test_a_checkpoint_that_was_cut_short_is_named_with_the_cause(model, finished, tmp_path):
     out = shutil.copytree(finished[1], tmp_path / "copy")
     largest = max(out.glob("checkpoints/15/adapters/**/d/*"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:100])
-    with pytest.raises(JGemmaError, match=r"15 is .* damaged \((OUT_OF_RANGE|DATA_LOSS)"):
+    cause = r"15 is .* damaged \((OUT_OF_RANGE|DATA_LOSS)"
+    with pytest.raises(JGemmaError, match=cause):
         jgemma.load(out)
+    with pytest.raises(JGemmaError, match=cause):
+        jgemma.finetune(model, ROWS, out=out, **SETTINGS)
 
 
 def test_a_run_starts_no_thread_before_its_data_is_packed(model, tmp_path, monkeypatch):
