@@ -42,7 +42,7 @@ class Optimizer:
 
         def build(learning_rate: Any, decay: Any, max_norm: Any) -> Any:
             decays = {"weight_decay": decay} if _takes(self.make, "weight_decay") else {}
-            inner = self.make(learning_rate=learning_rate, **decays)
+            inner = _on_gradients_alone(self.make(learning_rate=learning_rate, **decays))
             mask = [_by_role(_first_half)] if self.halved else []
             own_rate = _by_role(lambda role, x: x * self.base_share if role == "base" else x)
             return optax.chain(*mask, optax.clip_by_global_norm(max_norm), inner, own_rate, *mask)
@@ -52,6 +52,19 @@ class Optimizer:
 
 def _takes(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
+
+
+def _on_gradients_alone(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    def update(updates: Any, state: Any, params: Any = None) -> Any:
+        try:
+            return inner.update(updates, state, params)
+        except TypeError as error:
+            raise JGemmaError(
+                f"The optimizer failed on the gradients and weights ({error}). One that also "
+                "needs the loss, as a line search does, cannot be used."
+            ) from error
+
+    return optax.GradientTransformation(inner.init, update)
 
 
 def _by_role(change: Callable[[str, Array], Array]) -> optax.GradientTransformation:

@@ -85,6 +85,11 @@ def test_the_best_step_is_kept_and_patience_stops_the_run(model, tmp_path):
         folders.assert_same_weights(same, seen[1])
 
 
+def test_an_optimiser_that_needs_the_loss_is_refused(model, tmp_path):
+    with pytest.raises(JGemmaError, match="also needs the loss"):
+        jgemma.finetune(model, ROWS, out=tmp_path, optimizer="lbfgs", **QUICK)
+
+
 def test_another_optimiser_and_a_callback_that_stops(model, tmp_path):
     options = {"optimizer": optax.lion, "callbacks": [lambda metrics: metrics["step"] == 2]}
     tuned = jgemma.finetune(
