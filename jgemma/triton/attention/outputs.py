@@ -16,6 +16,7 @@ from jgemma.triton.attention.tiles import (
     constants,
     has_tail,
     load,
+    pointers,
     seen,
     tiled,
     tiling,
@@ -125,7 +126,7 @@ def attention_forward(
     lse = tl.where(total == 0, EMPTY, (top + tl.log2(total)) / LOG2_E)
     tl.store(Lse + (batch * H + head).to(tl.int64) * T + query + tl.arange(0, M), lse)
     share = tl.where(total == 0, 0.0, 1 / total)[:, None]
-    rows = Out + (row.to(tl.int64) * H + head) * D + tl.arange(0, M)[:, None] * (H * D)
-    tl.store(rows + tl.arange(0, WIDTH), (out * share).to(tl.bfloat16))
+    tl.store(pointers(Out, row, head, M, H, D, WIDTH), (out * share).to(tl.bfloat16))
     if WIDTH < D:
-        tl.store(rows + tl.arange(WIDTH, WIDTH + TAIL), (out_tail * share).to(tl.bfloat16), in_head)
+        tails = pointers(Out + WIDTH, row, head, M, H, D, TAIL)
+        tl.store(tails, (out_tail * share).to(tl.bfloat16), in_head)

@@ -94,9 +94,12 @@ def pointers(
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
+    WIDTH: tl.constexpr = None,
 ) -> tl.tensor:
+    """To some rows of one head, or to their first `WIDTH` columns."""
     corner = x + (row.to(tl.int64) * HEADS + head) * D
-    return corner + (tl.arange(0, ROWS)[:, None] * (HEADS * D) + tl.arange(0, D)[None, :])
+    columns = tl.arange(0, D if WIDTH is None else WIDTH)
+    return corner + (tl.arange(0, ROWS)[:, None] * (HEADS * D) + columns[None, :])
 
 
 @triton.jit
